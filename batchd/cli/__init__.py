@@ -1,0 +1,1 @@
+"""Parses arguments, calls, prints. Imports are late here: each command pays only for what it uses."""

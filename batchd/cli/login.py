@@ -1,0 +1,51 @@
+"""A database named on the command line, for the commands that write a file about it."""
+
+import json
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from urllib.parse import SplitResult, unquote
+
+from batchd.config.convert import Place, convert
+from batchd.config.kinds import DatabaseUrl
+from batchd.config.settings import Database
+from batchd.redaction import hide
+from batchd.sql.driver import Connection
+from batchd.sql.pool import Pool
+
+PASSWORD_VARIABLE = "BATCHD_DB_PASSWORD"
+
+
+def toml(value: object) -> str:
+    """JSON's strings and lists are TOML's too."""
+    return json.dumps(value, ensure_ascii=False)
+
+
+def without_login(url: SplitResult, *, keep_user: bool) -> SplitResult:
+    user = f"{url.username}@" if keep_user and url.username else ""
+    return url._replace(netloc=user + url.netloc.rpartition("@")[2])
+
+
+class Login:
+    def __init__(self, typed: str) -> None:
+        url: SplitResult = convert(typed, DatabaseUrl, Place("--database", Path.cwd(), {}))
+        self.password = (
+            None if url.scheme == "sqlite" else unquote(url.password or "") or os.environ.get(PASSWORD_VARIABLE)
+        )
+        hide(self.password)
+        self._settings = Database(place="--database", url=url, password=self.password)
+        self.sqlite = url.scheme == "sqlite"
+        self.url = (
+            f"sqlite:///{Path(url.path[1:]).absolute()}" if self.sqlite else without_login(url, keep_user=True).geturl()
+        )
+        """Fit for a file: it has no password, and does not depend on the working directory."""
+
+    @asynccontextmanager
+    async def connection(self) -> AsyncIterator[Connection]:
+        pool = Pool(self._settings, Path.cwd())
+        try:
+            async with pool.connection() as connection:
+                yield connection
+        finally:
+            pool.close()

@@ -1,0 +1,94 @@
+"""Values as JSON, as text and as digests. No digit is lost in any direction."""
+
+from collections.abc import Mapping
+from datetime import date, datetime, time
+from decimal import Decimal
+from typing import Any
+
+import msgspec
+from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
+
+from batchd.errors import Rejected
+from batchd.model import Time, Unreadable
+
+
+def _digits(number: Decimal) -> str:
+    # str() gives 0E-8. The bound keeps 1e999999999 from becoming a gigabyte of zeros.
+    return format(number, "f") if abs(number.adjusted()) < 400 else str(number)
+
+
+def _number(number: Decimal) -> msgspec.Raw | None:
+    return msgspec.Raw(_digits(number)) if number.is_finite() else None
+
+
+def _other(value: Any) -> Any:
+    if isinstance(value, Unreadable):
+        raise TypeError("a column holds broken JSON or UTF-8")
+    if isinstance(value, Time | str):
+        return str.__str__(str(value))
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"a {type(value).__name__} is not data")
+
+
+_ENCODER = msgspec.json.Encoder(enc_hook=_other, decimal_format=_number)
+_SORTED = msgspec.json.Encoder(
+    enc_hook=lambda value: str.__str__(str(value)), decimal_format=_number, order="deterministic"
+)
+_DECODER = msgspec.json.Decoder(float_hook=Decimal)
+
+
+def to_json(value: Any) -> bytes:
+    try:
+        return _ENCODER.encode(value)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise Rejected(f"cannot be written as JSON: {error}") from None
+
+
+def from_json(data: bytes | str) -> Any:
+    """Raises ValueError unless `data` is JSON."""
+    try:
+        return _DECODER.decode(data)
+    except (RecursionError, ArithmeticError):
+        raise ValueError("JSON is out of range") from None
+
+
+def text(value: Any) -> str:
+    """A value as it reads inside a string: its JSON form without the quotes, and nothing for null."""
+    if type(value) is str:
+        return value
+    if value is None:
+        return ""
+    if type(value) is int:
+        return str(value)
+    encoded = to_json(value)
+    return str(_DECODER.decode(encoded)) if encoded.startswith(b'"') else encoded.decode()
+
+
+def key_text(value: Any) -> str:
+    """A key as the store knows it, and as `--key` takes it. The parts of a composite key are joined by commas."""
+    if type(value) in (tuple, list):
+        return ",".join([key_text(part).replace(",", "\\,") for part in value])
+    return text(value).replace("\\", "\\\\").replace("\0", "\\0")
+
+
+def moment(value: Any) -> datetime:
+    """A time, a date or ISO 8601 text as a datetime. Raises ValueError otherwise."""
+    if isinstance(value, datetime):
+        return value
+    if isinstance(value, date):
+        return datetime.combine(value, time())
+    if isinstance(value, str):
+        return datetime.fromisoformat(value.strip())
+    raise ValueError(f"a {type(value).__name__} is not a time")
+
+
+def digests(values: list[Any]) -> list[int]:
+    """One 63-bit number a value, whatever the order of its fields. Stored, so it must never change."""
+    return [digest >> 1 for digest in map(xxh3_64_intdigest, map(_SORTED.encode, values))]
+
+
+def idempotency_key(*parts: bytes) -> str:
+    """A hash in the shape of a version 4 UUID, which some APIs insist on."""
+    h = xxh3_128_hexdigest(b"\0".join(parts))
+    return f"{h[:8]}-{h[8:12]}-4{h[13:16]}-8{h[17:20]}-{h[20:]}"

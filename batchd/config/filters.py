@@ -1,0 +1,103 @@
+"""The filters that templates may use: Jinja's, and batchd's own."""
+
+import base64
+import calendar
+import hashlib
+import uuid
+from collections.abc import Callable
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
+from functools import wraps
+from typing import Any
+
+from jinja2.filters import FILTERS as JINJA
+
+from batchd.codec import from_json, moment, text, to_json
+
+OMIT = object()
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+EPOCH_UNITS = {"s": timedelta(seconds=1), "ms": timedelta(milliseconds=1), "us": timedelta(microseconds=1)}
+
+
+def _bytes(value: Any) -> bytes:
+    return value if isinstance(value, bytes) else text(value).encode()
+
+
+def _uuid(value: Any) -> str:
+    return str(uuid.UUID(bytes=value) if isinstance(value, bytes) else uuid.UUID(str(value)))
+
+
+def epoch(value: Any, unit: str = "s") -> int:
+    """A time without a zone counts as UTC, so the result does not depend on the host."""
+    if unit not in EPOCH_UNITS:
+        raise ValueError("epoch takes 's', 'ms' or 'us'")
+    at = moment(value)
+    return (at.replace(tzinfo=at.tzinfo or UTC) - EPOCH) // EPOCH_UNITS[unit]
+
+
+def shift(value: Any, *, years: int = 0, months: int = 0, weeks: int = 0, days: int = 0, **clock: float) -> date:
+    """Days and longer move the calendar, and keep the time of day. Hours and shorter are elapsed time."""
+    at = moment(value)
+    year, month = divmod((at.year + years) * 12 + at.month - 1 + months, 12)
+    if years or months or weeks or days:
+        at = at.replace(year, month + 1, min(at.day, calendar.monthrange(year, month + 1)[1]))
+        at += timedelta(weeks=weeks, days=days)
+    if at.tzinfo:
+        return (at.astimezone(UTC) + timedelta(**clock)).astimezone(at.tzinfo)
+    return at.date() if type(value) is date and not clock else at + timedelta(**clock)
+
+
+def start_of(value: Any, unit: str) -> date:
+    at = moment(value)
+    day = at.replace(hour=0, minute=0, second=0, microsecond=0, fold=0)
+    starts = {
+        "minute": at.replace(second=0, microsecond=0),
+        "hour": at.replace(minute=0, second=0, microsecond=0),
+        "day": day,
+        "week": day - timedelta(days=day.weekday()),
+        "month": day.replace(day=1),
+        "year": day.replace(month=1, day=1),
+    }
+    if unit not in starts:
+        raise ValueError(f"start_of takes one of {', '.join(starts)}")
+    return shift(starts[unit].date() if type(value) is date else starts[unit])  # a midnight may not exist
+
+
+def _default(value: Any, fallback: Any = "", boolean: bool = False) -> Any:
+    return fallback if value is None or (boolean and not value) else value
+
+
+def _keeping_null(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Null in, null out. Jinja's `upper` would make it "NONE"."""
+    at = 1 if hasattr(function, "jinja_pass_arg") else 0
+
+    @wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return None if args[at] is None else function(*args, **kwargs)
+
+    return wrapper
+
+
+_ON_VALUES: dict[str, Any] = {
+    name: function for name, function in JINJA.items() if name not in ("map", "select", "reject", "selectattr")
+} | {
+    "from_json": lambda value: from_json(value) if isinstance(value, str | bytes) else value,
+    "hex": lambda value: format(value, "x") if type(value) is int else _bytes(value).hex(),
+    "uuid": _uuid,
+    "b64encode": lambda value: base64.b64encode(_bytes(value)).decode(),
+    "sha256": lambda value: hashlib.sha256(_bytes(value)).hexdigest(),
+    "epoch": epoch,
+    "strftime": lambda value, form: moment(value).strftime(form),
+    "shift": shift,
+    "start_of": start_of,
+    "string": text,
+    "decimal": lambda value: Decimal(text(value)),
+}
+FILTERS: dict[str, Any] = (
+    JINJA
+    | {name: _keeping_null(function) for name, function in _ON_VALUES.items()}
+    | dict.fromkeys(("to_json", "tojson"), lambda value: to_json(value).decode())
+    | dict.fromkeys(("default", "d"), _default)
+    | dict.fromkeys(("length", "count"), lambda value: 0 if value is None else len(value))
+    | {"or_omit": lambda value: OMIT if value is None else value}
+)

@@ -1,0 +1,46 @@
+"""From a path to checked settings."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from batchd.config import file, secrets, validate
+from batchd.config.convert import Place, as_table, convert
+from batchd.config.kinds import UNREAD
+from batchd.config.settings import Job, SecretSource, Settings
+from batchd.errors import UsageError, nearest
+
+
+def load(path: Path, *, read_secrets: bool = True) -> Settings:
+    """Commands that only look at state pass `read_secrets=False`, and work in a shell that lacks them."""
+    document = file.read(path)
+    with naming(path):
+        scope = dict(as_table(document.get("vars", {}), Place("vars", path.parent, {})))
+        top = Place("", path.parent, scope)
+        sources = convert(document.get("secrets", {}), dict[str, SecretSource], top / "secrets")
+        validate.names(scope, sources)
+        scope |= {name: secrets.fetch(source) if read_secrets else UNREAD for name, source in sources.items()}
+        settings: Settings = convert(document, Settings, top)
+        settings = replace(
+            settings, path=path, state_dir=file.state_dir(path, document), document=document, scope=scope
+        )
+        secrets.hide_typed_credentials(settings)
+        validate.settings(settings)
+    return settings
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Put the file's name before the place of a mistake in it."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+
+
+def job_named(settings: Settings, name: str) -> Job:
+    if name not in settings.jobs:
+        raise UsageError(f'{settings.path}: there is no job "{name}". {nearest(name, settings.jobs)}')
+    return settings.jobs[name]

@@ -1,0 +1,55 @@
+"""Fetches secrets, and finds credentials that were typed into the file instead."""
+
+import os
+import re
+from pathlib import Path
+from urllib.parse import parse_qsl
+
+from batchd.config.settings import SecretSource, Settings, templates
+from batchd.errors import UsageError
+from batchd.redaction import hide
+
+SERVICE_CREDENTIALS = "/run/credentials/batchd.service"
+SENSITIVE = re.compile(
+    r"authorization|cookie|passw|secret|signature|(^|[-_]|api|access|auth|hapi)(key|token)$", re.IGNORECASE
+)
+NOT_SENSITIVE = re.compile(r"idempotency|page|next|sort|continuation", re.IGNORECASE)
+
+
+def fetch(source: SecretSource) -> str:
+    if sum(given is not None for given in (source.env, source.file, source.credential)) != 1:
+        raise UsageError(f"{source.place}: needs exactly one of: env, file, credential.")
+    if source.env is not None:
+        value = os.environ.get(source.env, "")
+        origin, fix = f"the environment variable {source.env}", "Set it"
+    else:
+        # Outside the service, root finds its credentials where systemd has mounted them.
+        path = source.file or Path(
+            os.environ.get("CREDENTIALS_DIRECTORY", SERVICE_CREDENTIALS), source.credential or ""
+        )
+        origin, fix = str(path), "Put the secret in it" if source.file else "Add LoadCredential= to the unit"
+        try:
+            value = path.read_text(encoding="utf-8-sig")
+        except OSError as error:
+            raise UsageError(f"{source.place}: cannot read {path}: {error.strerror}. {fix}.") from None
+        except UnicodeDecodeError:
+            raise UsageError(f"{source.place}: {path} is not UTF-8. Save it as UTF-8.") from None
+    if not (value := value.strip("\r\n")):
+        raise UsageError(f"{source.place}: {origin} is empty or not set. {fix}.")
+    hide(value)
+    return value
+
+
+def hide_typed_credentials(settings: Settings) -> None:
+    tables = [*settings.apis.values()]
+    tables_of_jobs = [table for job in settings.jobs.values() for table in (job.source, job.sink, *job.report)]
+    pairs = [pair for api in tables for pair in parse_qsl(api.base_url.query)] + list(settings.vars.items())
+    for table in (*tables, *tables_of_jobs):
+        for template in templates(table):
+            if template.place.endswith((".headers", ".params")) and isinstance(template.source, dict):
+                pairs += template.source.items()
+            elif template.place.endswith(".path"):
+                pairs += parse_qsl(template.source.partition("?")[2])
+    for name, value in pairs:
+        if SENSITIVE.search(name) and not NOT_SENSITIVE.search(name) and isinstance(value, str) and "{{" not in value:
+            hide(re.sub(r"(?i)^(bearer|basic|token) +", "", value))

@@ -1,0 +1,200 @@
+"""What the types alone cannot say: keys that belong together, names that must exist, variables and their places."""
+
+import re
+from collections.abc import Collection
+from typing import Any, get_args
+
+from batchd.config.convert import Table
+from batchd.config.settings import (
+    Api,
+    Auth,
+    Database,
+    HttpSink,
+    HttpSource,
+    Job,
+    Report,
+    Results,
+    Settings,
+    SqlSink,
+    SqlSource,
+    templates,
+)
+from batchd.errors import UsageError, nearest
+from batchd.model import Verb
+from batchd.tls import is_local
+
+REPLY = {"response", "status", "headers"}
+PAGING = {"cursor", "page", "offset"}
+RESERVED = REPLY | PAGING | {"job", "run", "record", "records", "item", "error", "now", "since", "idempotency_key"}
+RUN_FIELDS = ("id", "scheduled_at")
+REQUEST = ("path", "params", "headers", "body")
+
+
+def _need(condition: object, table: Table, key: str, message: str) -> None:
+    if not condition:
+        raise UsageError(f"{table.place}{'.' if key else ''}{key}: {message}")
+
+
+def names(variables: dict[str, Any], secrets: dict[str, Any]) -> None:
+    for table, defined in (("vars", variables), ("secrets", secrets)):
+        for name, value in defined.items():
+            if not name.isidentifier() or name.startswith("_"):
+                raise UsageError(f"{table}.{name}: a name takes letters, digits and _, and starts with a letter.")
+            if name in RESERVED or (table == "secrets" and name in variables):
+                raise UsageError(f"{table}.{name}: that name is taken. Choose another.")
+            if isinstance(value, str) and "{{" in value:
+                raise UsageError(f"vars.{name}: a var is a constant. Write the template where the var is used.")
+
+
+def settings(file: Settings) -> None:
+    daemon = file.daemon
+    if daemon.listen and not is_local(daemon.listen[0]):
+        _need(daemon.listen_token, daemon, "listen_token", "is required when listen is not a loopback address.")
+    _need("{{" not in (daemon.state_dir or ""), daemon, "state_dir", "cannot be a template. Write the path itself.")
+    for database in file.databases.values():
+        _database(database)
+    for api in file.apis.values():
+        _api(file, api)
+    for job in file.jobs.values():
+        _job(file, job)
+
+
+def _variables(file: Settings, table: Table | None, extra: Collection[str], *keys: str) -> None:
+    for template in templates(table, *keys):
+        template.check_variables({*file.scope, "job", "run", *extra})
+        if not isinstance(table, Report):
+            template.check_fields("run", RUN_FIELDS, "run has no field")
+        template.check_fields("job", (), "job is the job's name, and has no field")
+
+
+def _uses(table: Table, *keys: str) -> set[str]:
+    return {variable for template in templates(table, *keys) for variable in template.variables}
+
+
+def _database(database: Database) -> None:
+    _need(not database.url.query, database, "url", "takes no ?options. Use the keys tls, ca_file, socket and timezone.")
+    _need(not database.ca_file or database.tls in (None, "verified"), database, "ca_file", 'needs tls = "verified".')
+    if database.url.scheme == "sqlite":
+        _need(not database.url.netloc, database, "url", 'needs three slashes, as in "sqlite:///shop.db".')
+        for key in ("password", "socket", "tls", "ca_file", "timezone"):
+            _need(getattr(database, key) is None, database, key, "means nothing to SQLite. Remove it.")
+
+
+def _api(file: Settings, api: Api) -> None:
+    _variables(file, api, ())
+    _need(len(api.client_cert) <= 2, api, "client_cert", "takes one file, or a certificate and a key.")
+    _need(not api.base_url.username, api, "base_url", 'holds a login. Move it to auth = { type = "basic", ... }.')
+    for rule in api.rules:
+        _variables(file, rule, REPLY)
+        _need(
+            not rule.wait or rule.then in ("throttled", "retry"), rule, "wait", "applies to throttled and retry only."
+        )
+    if api.auth:
+        _auth(api.auth)
+        typed = {name.lower() for name in api.headers.source} if api.headers else set()
+        _need("authorization" not in typed, api, "auth", "and headers.Authorization are both set. Remove one.")
+
+
+def _auth(auth: Auth) -> None:
+    basic, oauth2 = ("username", "password"), ("token_url", "client_id", "client_secret", "scope", "refresh_token")
+    required = basic[:1] if auth.type == "basic" else oauth2[:2] if auth.refresh_token else oauth2[:3]
+    for key in required:
+        _need(getattr(auth, key), auth, key, f"is missing. {auth.type} auth needs it.")
+    for key in (*oauth2, "params") if auth.type == "basic" else basic:
+        _need(not getattr(auth, key), auth, key, f"means nothing to {auth.type} auth. Remove it.")
+
+
+def _job(file: Settings, job: Job) -> None:
+    _need(re.fullmatch(r"\w[\w.-]*", job.name), job, "", "a job's name takes letters, digits, _ . and - only.")
+    _need(job.timezone or not job.schedule, job, "timezone", 'is required with a schedule. Add one, such as "UTC".')
+    for end in (job.source, job.sink):
+        for key, defined in (("database", file.databases), ("api", file.apis)):
+            if (name := getattr(end, key, None)) is not None:
+                _need(name in defined, end, key, f'there is no {key} "{name}". {nearest(name, defined)}')
+    since = {"since"} if job.source.since else set()
+    _variables(file, job, {"record", *since})
+    _source(file, job, since)
+    for end in (job.source, job.sink):
+        for path in templates(end, "path") if isinstance(end, HttpSource | HttpSink) else ():
+            _need("://" not in path.source.split("?")[0], end, "path", "is added to base_url. Leave the host out.")
+    if isinstance(job.sink, HttpSink):
+        _http_sink(file, job, job.sink, since)
+    elif isinstance(job.sink, SqlSink):
+        _need(job.sink.key, job.sink, "key", "is empty. Name the columns of a unique index.")
+        _variables(file, job.sink, {"record", *since})
+    if mark := job.mark:
+        _need(
+            isinstance(job.source, SqlSource), mark, "", "needs a database source. Use only_changed or since instead."
+        )
+        _need(mark.delivered.source, mark, "delivered", 'is empty. Set a column, as in { status = "SYNCED" }.')
+        _variables(file, mark, {"record", "item", "error", "now", *REPLY})
+    for report in job.report:
+        _report(file, report)
+
+
+def _source(file: Settings, job: Job, since: set[str]) -> None:
+    source = job.source
+    if job.mark or source.remembers:
+        _need(source.key, source, "key", 'is missing. mark, only_changed and since need one, such as key = "id".')
+    _need(not since or source.only_changed is not False, source, "only_changed", "cannot be false with since.")
+    if isinstance(source, SqlSource | HttpSource):
+        _need(since <= _uses(source), source, "since", "has no effect until the source's params use {{ since }}.")
+    if isinstance(source, SqlSource):
+        _variables(file, source, since)
+        _need(
+            job.mark or since or source.only_changed is not None,
+            source,
+            "",
+            f"every run would send every row again. Add [{job.place}.mark], or only_changed = true;"
+            " or, if that is what you want, only_changed = false.",
+        )
+        if source.since:
+            _need(source.since.start is not None, source.since, "start", "is missing. No row is greater than NULL.")
+    elif isinstance(source, HttpSource):
+        _variables(file, source, PAGING | since, *REQUEST)
+        _variables(file, source, REPLY | PAGING | since, "records")
+        _variables(file, source, {"records"} | REPLY | PAGING | since, "next", "next_url", "more")
+        _need(not (source.next and source.next_url), source, "next_url", "and next are both set. Remove one.")
+        uses_cursor = "cursor" in _uses(source, *REQUEST)
+        _need(uses_cursor or not source.next, source, "next", "has no effect until the request uses {{ cursor }}.")
+        _need(source.next or not uses_cursor, source, "next", 'is missing. {{ cursor }} needs "{{ response.next }}".')
+
+
+def _http_sink(file: Settings, job: Job, sink: HttpSink, since: set[str]) -> None:
+    shared = {"idempotency_key", *since}
+    if sink.per == "record":
+        _need(not sink.each, sink, "each", 'shapes bulk messages. Add per = "chunk", or use body.')
+        _need(
+            "records" not in _uses(sink), sink, "per", 'is "record", so there is no {{ records }}. Set it to "chunk".'
+        )
+        _variables(file, sink, {"record", *shared})
+        _need(not sink.body or "record" in _uses(sink), sink, "body", "would be the same for all. Use {{ record }}.")
+    else:
+        _need("record" not in _uses(sink, *REQUEST), sink, "each", "is where {{ record }} belongs in a bulk message.")
+        _variables(file, sink, {"records", *shared}, *REQUEST)
+        _variables(file, sink, {"record", *shared}, "each")
+        _need(not sink.body or "records" in _uses(sink), sink, "body", "would carry no data. Use {{ records }} in it.")
+    if sink.format == "form" and sink.per != "record":
+        _need(sink.body, sink, "body", 'is missing. A form needs field names, as in { items = "{{ records }}" }.')
+    for results in sink.results:
+        _results(file, job, results)
+
+
+def _results(file: Settings, job: Job, results: Results) -> None:
+    _variables(file, results, REPLY, "items")
+    _variables(file, results, {"item", *REPLY}, "outcome", "item_key", "index", "error")
+    _variables(file, results, {"record"}, "record_key")
+    _need(not (results.item_key and results.index), results, "index", "and item_key are both set. Remove one.")
+    _need(results.item_key or not results.record_key, results, "record_key", "has no effect without item_key.")
+    if results.item_key and not results.record_key:
+        _need(len(job.source.key) == 1, results, "record_key", "is missing, and the source has no single key to use.")
+    if "{{" not in (verb := str(results.outcome.source)):
+        _need(verb in get_args(Verb), results, "outcome", f'cannot be "{verb}". {nearest(verb, get_args(Verb))}')
+
+
+def _report(file: Settings, report: Report) -> None:
+    _need(bool(report.to) != bool(report.url), report, "", "needs exactly one of: to, url.")
+    _need(file.smtp or not report.to, report, "to", "needs a mail server. Add [smtp], with url and from.")
+    _need(report.to or not report.subject, report, "subject", "is for mail. Put the text in body.")
+    _need(report.url or not report.headers, report, "headers", "is for requests. Remove it.")
+    _variables(file, report, {"summary"})

@@ -1,0 +1,159 @@
+"""Decides which of a page's records are to be sent."""
+
+from collections import defaultdict
+from operator import lt
+from typing import Any
+
+from msgspec import Struct, field
+
+from batchd.config.settings import SqlSource
+from batchd.engine.flow import Flow, scope_of
+from batchd.errors import BatchdError, Rejected, UsageError, nearest
+from batchd.model import Outcome, Record, Unreadable, Vintage
+from batchd.store.kept import Kept
+from batchd.store.spool import Arrival, Part
+
+
+class Admitted(Struct):
+    part: Part = field(default_factory=lambda: Part([]))
+    arrival: Arrival = field(default_factory=Arrival)
+    repeats: dict[int, int] = {}
+    """For each new version of a key that this run has read: where the one before is in `part`, or -1."""
+    skipped: int = 0
+    left_over: bool = False
+
+
+def wanted(flow: Flow, records: list[Record], vintage: Vintage) -> list[bool | str]:
+    """Whether to send each record: yes, no, or the reason to reject it."""
+    verdicts, source = _filtered(flow, records, vintage), flow.job.source
+    for name in source.json_columns if isinstance(source, SqlSource) else ():
+        for at, record in enumerate(records):
+            if verdicts[at] and type(record.get(name)) is Unreadable:
+                verdicts[at] = f'{source.place}.json_columns: "{name}" is not valid JSON'
+    return verdicts
+
+
+def _filtered(flow: Flow, records: list[Record], vintage: Vintage) -> list[bool | str]:
+    if not flow.job.filter:
+        return [True] * len(records)
+    try:
+        return list(map(bool, flow.job.filter.render_each(scope_of(flow.scope, vintage), records)))
+    except Rejected as error:
+        return [str(error)] if len(records) == 1 else [_filtered(flow, [record], vintage)[0] for record in records]
+
+
+def by_vintage(kept: list[Kept]) -> dict[Vintage, list[Kept]]:
+    groups = defaultdict(list)
+    for each in kept:
+        groups[each.vintage].append(each)
+    return groups
+
+
+class Admission:
+    def __init__(self, flow: Flow, *, any_kept: bool) -> None:
+        self._flow, self._any_kept = flow, any_kept
+        self._ascending = not flow.run.reading.pages
+        self._last: list[Any] = []
+
+    async def admit(self, records: list[Record], room: float) -> Admitted:
+        """Take records from the front of a page until `room` are admitted."""
+        flow, source, this_pass = self._flow, self._flow.job.source, self._flow.run.reading.passes
+        values = flow.identity.values(records)
+        keys = flow.identity.keys(records, values)
+        digests = flow.identity.digests(records) if source.remembers or flow.source.paged else [0] * len(records)
+        wanting = wanted(flow, records, flow.run.vintage)
+        if None in values:
+            self._note_missing_keys(records, values, wanting)
+        earlier = await self._seen(values, keys)
+        kept = await flow.store.kept.among(flow.run.job, keys) if self._any_kept else {}
+        newer = await self._newer(kept, keys, records) if kept else set()
+        changed = None
+        if source.remembers:
+            changed = await flow.store.digests.changed(flow.run.job, dict(zip(keys, digests, strict=True)))
+
+        result = Admitted()
+        admitted, arrival, seen = result.part.records, result.arrival, result.arrival.seen
+        places: dict[str, int] = {}
+        for record, key, digest, want in zip(records, keys, digests, wanting, strict=True):
+            if len(admitted) >= room:
+                result.left_over = True
+                break
+            before = (seen[key], this_pass) if key in seen else earlier.get(key) if earlier else None
+            if before and before[1] < this_pass and (before[0] == digest or not flow.source.paged):
+                continue  # the read has started over, and this run has the record
+            seen[key] = digest
+            if before and source.key:
+                if not flow.source.paged:
+                    raise BatchdError(
+                        f"{source.place}.key: the query gives the key {key} more than once."
+                        " Make the key unique with more columns, or take the join's repeats out with GROUP BY."
+                    )
+                if want and before[0] != digest:
+                    result.repeats[len(admitted)] = places.get(key, -1)
+                else:
+                    want = False
+            elif key in kept:
+                old = kept[key]
+                if old.outcome == Outcome.UNKNOWN:
+                    if want and key in newer:
+                        old.record, old.superseded = record, True
+                        [old.digest] = flow.identity.digests([record])
+                        arrival.updated.append(old)
+                    want = False
+                elif key in newer or old.gone or (flow.job.sink.per == "run" and old.outcome != Outcome.DEFERRED):
+                    arrival.replaced.append(key)  # also for one message of everything, which must lack nothing
+                elif old.outcome == Outcome.DEFERRED and not old.dismissed:
+                    if flow.job.sink.per != "run":
+                        continue  # it follows the fresh records, with the identity that it had
+                    arrival.replaced.append(key)
+                else:
+                    want = False
+            elif changed is not None and key not in changed:
+                want = False
+            if not want:
+                result.skipped += 1
+                continue
+            if want is not True:
+                result.part.settled[len(admitted)] = ("rejected", str(want), None)
+            places[key] = len(admitted)
+            admitted.append(record)
+        return result
+
+    def _note_missing_keys(self, records: list[Record], values: list[Any], wanting: list[bool | str]) -> None:
+        flow, source = self._flow, self._flow.job.source
+        if not flow.source.paged:
+            raise BatchdError(f"{source.place}.key: the query gives a row whose key is NULL. Leave such rows out.")
+        present = {name for record in records for name in record}
+        if not flow.run.reading.pages and (absent := [name for name in source.key if name not in present]):
+            raise UsageError(f'{source.place}.key: no record has a field "{absent[0]}". {nearest(absent[0], present)}')
+        for at, value in enumerate(values):
+            if value is None and wanting[at]:
+                wanting[at] = f"{source.place}.key: the record has no {' or no '.join(source.key)}"
+
+    async def _seen(self, values: list[Any], keys: list[str]) -> dict[str, list[int]]:
+        """While keys only grow, none can have come before, and the store need not be asked."""
+        run = self._flow.run
+        if self._ascending:
+            chain, self._last = self._last + values, values[-1:] or self._last
+            try:
+                self._ascending = all(map(lt, chain, chain[1:]))
+            except TypeError:
+                self._ascending = False
+        if run.reading.passes or (self._flow.job.source.key and not self._ascending):
+            return await self._flow.store.seen.among(run.id, keys)
+        return {}
+
+    async def _newer(self, kept: dict[str, Kept], keys: list[str], records: list[Record]) -> set[str]:
+        """The kept keys whose record has changed since its outcome."""
+        flow, digests = self._flow, self._flow.identity.digests
+        here = {key: record for key, record in zip(keys, records, strict=True) if key in kept}
+        differ = [
+            kept[key] for key, digest in zip(here, digests([*here.values()]), strict=True) if digest != kept[key].digest
+        ]
+        newer = {each.key for each in differ}
+        if flow.guard:  # a column made from NOW() differs in every run, unless it is asked for as of the old read
+            for vintage, group in by_vintage(differ).items():
+                for each, then in zip(group, await flow.fresh([each.record for each in group], vintage), strict=True):
+                    if then is not None and digests([then]) == [each.digest]:
+                        newer.discard(each.key)
+        return newer

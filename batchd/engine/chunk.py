@@ -1,0 +1,104 @@
+"""A chunk that has been loaded from the spool, and the messages that carry its records."""
+
+from collections import defaultdict
+from typing import Any
+
+from batchd.engine.protocols import Verdict
+from batchd.model import Outcome, Record
+from batchd.store.runs import Run
+from batchd.store.spool import Entry, Part
+
+OUTCOMES = frozenset(map(str, Outcome))
+LOGGED_REQUESTS = 50
+"""For each chunk: this many requests, and as many again that went wrong."""
+
+
+def latest(journal: list[Entry]) -> list[Entry]:
+    """Each entry with only the records for which it is the last word."""
+    last = {position: number for number, entry in enumerate(journal) for position in entry.positions}
+    positions = defaultdict(list)
+    for position, number in sorted(last.items()):
+        positions[number].append(position)
+    return [journal[number]._replace(positions=those) for number, those in positions.items()]
+
+
+class Chunk:
+    def __init__(self, run: Run, number: int, packed: list[bytes], journal: list[Entry]) -> None:
+        parts = [Part.unpacked(data) for data in packed]
+        self.number, self.size, self._token = number, sum(map(len, packed)), run.plan.token
+        self.records: list[Record] = []
+        self.presettled: dict[int, tuple[str, str | None, Record | None]] = {}
+        for part in parts:
+            self.presettled |= {len(self.records) + at: outcome for at, outcome in part.settled.items()}
+            self.records += part.records
+        self.origins = [origin for part in parts for origin in part.origins or ()]
+        self.vintage = parts[0].vintage or run.vintage
+        self.waits = any(part.waits for part in parts)
+        self.read_at = parts[0].read_at
+        self.checked: list[float] = []
+        """When each record was last known to be fresh."""
+        self.revision = 0
+        """Grows when the guard replaces or withdraws a record."""
+        self.taken: set[int] = set()
+        """Positions that are in flight or settled."""
+        self.settled: list[Entry] = []
+        """Outcomes that wait to be marked."""
+        self.unsettled = self.unfinished = len(self.records)
+        self.requests: list[tuple[list[int], int | None, int, float, Verdict]] = []
+        """Positions, status, attempt, seconds and verdict, for the run's log."""
+        self.request_count = 0
+        self.started: float | None = None
+        self.journal = latest(journal)
+        for entry in self.journal:
+            if entry.state == "finished":
+                self.unfinished -= len(entry.positions)
+            if entry.state == "finished" or entry.state in OUTCOMES:
+                self.settle(entry)
+
+    def origin(self, position: int) -> str:
+        """A record's identity: new each time that it is queued, and the same ever after."""
+        return self.origins[position] if self.origins else f"{self._token}.{self.number}.{position}"
+
+    def settle(self, entry: Entry) -> None:
+        self.taken.update(entry.positions)
+        self.unsettled -= len(entry.positions)
+        if entry.state != "finished":
+            self.settled.append(entry)
+
+    def packed(self) -> bytes:
+        vintage = self.vintage if self.origins else None
+        return Part(self.records, self.read_at, self.waits, self.presettled, self.origins or None, vintage).packed()
+
+    def messages(self, *, bulk: bool) -> list["Message"]:
+        """All that is still to be sent, grouped as it was when it last went."""
+        again = [entry for entry in self.journal if entry.state in ("due", "tried")]
+        spoken_for = self.taken.union(*(entry.positions for entry in again))
+        rest = [at for at in range(len(self.records)) if at not in spoken_for]
+        groups = ([rest] if rest else []) if bulk else [[at] for at in rest]
+        messages = [Message(self, group, failed_before=bool(self.origins)) for group in groups]
+        for entry in again:
+            groups = [entry.positions] if bulk else [[at] for at in entry.positions]
+            messages += [Message(self, group, failed_before=entry.state == "tried") for group in groups]
+        return sorted(messages, key=lambda message: message.positions[0]) if again else messages
+
+
+class Message:
+    __slots__ = ("attempts", "chunk", "doubt", "error", "failed_before", "positions", "request", "revision")
+
+    def __init__(self, chunk: Chunk, positions: list[int], *, failed_before: bool = False) -> None:
+        self.chunk, self.positions = chunk, positions
+        self.failed_before = failed_before
+        """In an earlier run. It may be a bad record, so its failing again is no sign of an outage."""
+        self.attempts = 0
+        self.doubt = False
+        """An attempt may have arrived."""
+        self.error: str | None = None
+        self.request: Any = None
+        self.revision = -1
+
+    def origin(self, index: int) -> str:
+        return self.chunk.origin(self.positions[index])
+
+    def records(self) -> list[Record]:
+        records = self.chunk.records
+        return [records[at] for at in self.positions]

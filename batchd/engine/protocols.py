@@ -1,0 +1,118 @@
+"""What the engine asks of connectors. Each docstring is a contract."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from datetime import datetime
+from typing import Any, Protocol, TypeAlias
+
+from msgspec import Struct
+
+from batchd.model import Outcome, Page, Record, Scope, Verb, Vintage
+
+
+class Source(Protocol):
+    paged: bool
+    """True: a read can go on from a stored cursor, and a key may come twice. False: one stream of unique keys."""
+    limit: int | None
+    """The source's own cap on a read, such as a query's LIMIT."""
+
+    async def now(self) -> datetime:
+        """The source's clock, in the zone of its times that name none."""
+
+    def pages(self, cursor: Any, vintage: Vintage, spare: int) -> AsyncGenerator[Page, None]:
+        """Yield the pages after `cursor`, with `limit` raised by `spare`.
+
+        The last page has no `next`. A read that was cut short raises; it never just ends.
+        """
+
+
+class Verdict(Struct, frozen=True):
+    verb: Verb
+    error: str | None = None
+    doubt: bool = False
+    """For retry: the records may have arrived."""
+    wait: float = 0
+    item: Any = None
+    """The part of a bulk reply that speaks of this record."""
+
+
+DELIVERED = Verdict("delivered")
+
+
+class Answer(Struct, frozen=True):
+    verdict: Verdict
+    each: list[Verdict] | None = None
+    """One verdict a record, in place of `verdict`."""
+    status: int | None = None
+    divisible: bool = False
+    """A rejection may be the fault of only some of the records."""
+    unreachable: bool = False
+    """The sink never saw the message, so the failure cannot be a record's fault."""
+    stop: str | None = None
+    """Once the verdict is stored, stop the run with this error."""
+    reply: Callable[[], Scope] = dict
+    """What mark templates may see."""
+
+
+Send: TypeAlias = Callable[[Any, bool], Awaitable[Answer]]
+"""Makes one attempt with a prepared request; the flag says that an earlier attempt may have arrived."""
+
+
+class Sink(Protocol):
+    fields: tuple[str, ...] | None
+    """The fields of a record that it uses; None for all."""
+    attempts: int
+    repeatable: bool
+    """False if a message that may have arrived must not go again."""
+    max_bytes: int
+
+    @property
+    def concurrency(self) -> int:
+        """May change during a run."""
+
+    def prepare(self, records: list[Record], origins: Callable[[int], str], vintage: Vintage) -> Any:
+        """Turn records into a request, with no side effect. Raises `Rejected` if they cannot be sent as one."""
+
+    def preview(self, request: Any) -> dict[str, Any]:
+        """A prepared request, for people to read."""
+
+    def turn(self) -> AbstractAsyncContextManager[Send]:
+        """Wait until the sink's limits allow one attempt. Safe to cancel; the attempt itself has a deadline."""
+
+
+class Guard(Protocol):
+    async def fresh(self, records: list[Record], vintage: Vintage) -> list[Record | None]:
+        """Each record as the source would give it now, or None if it has left the query. May raise `Unavailable`."""
+
+
+class Marked(Struct):
+    """What happened to a batch of marks, by position."""
+
+    left: set[int] = set()
+    changed: set[int] = set()
+    """Neither kind was marked."""
+    refused: dict[int, str] = {}
+    after: list[Record | None] = []
+    """For rejections: the records as the source gives them now."""
+
+
+class Marker(Protocol):
+    """Writes outcomes back. Every call can be repeated safely, and may raise `Unavailable`."""
+
+    outcomes: tuple[Outcome, ...]
+    """Those that have a mark."""
+
+    def captures(self, outcome: str) -> bool:
+        """Whether this outcome's mark has values that only the reply can give."""
+
+    def capture(self, outcome: str, record: Record, vintage: Vintage, reply: Scope) -> Record:
+        """Those values, to be stored with the outcome. Raises `Rejected` if they cannot be rendered."""
+
+    async def mark(self, outcome: str, records: list[Record], marks: dict[int, Record], vintage: Vintage) -> Marked:
+        """Mark the rows that have not changed, in one transaction. `marks` has captured values by position."""
+
+    async def before(self, records: list[Record]) -> list[Record]:
+        """The values that marking these as rejected would overwrite."""
+
+    async def undo(self, rows: list[tuple[Record, Record, Record]]) -> None:
+        """For each record, its marks and what they overwrote: restore the columns that still hold the mark."""

@@ -1,0 +1,67 @@
+"""A run's counts and log, which stay small however large the run is."""
+
+import re
+from collections import Counter
+from typing import Any
+
+from batchd.engine.chunk import Chunk
+from batchd.engine.flow import Flow
+from batchd.errors import one_line
+from batchd.store.runs import Tally
+from batchd.store.spool import Entry
+
+REASONS, SAMPLE_KEYS = 20, 5
+LOGGED_CHUNKS = 200
+"""The first chunks are all logged. After them, only as many again that had trouble."""
+
+
+def kind_of(reason: str) -> str:
+    """A reason without what differs from record to record: numbers other than the status, and addresses."""
+    return re.sub(r"[\w.+-]+@[\w.-]+|(?<!HTTP )\b[\w-]*\d[\w-]*", "#", reason)
+
+
+def count_reason(tally: Tally, outcome: str, reason: str, key: str) -> None:
+    group = (outcome, kind_of(reason))
+    if group not in tally.reasons and len(tally.reasons) >= REASONS:
+        group, reason = (outcome, ""), "other reasons"
+    count, keys, example = tally.reasons.get(group, (0, [], reason))
+    tally.reasons[group] = (count + 1, [*keys, key][:SAMPLE_KEYS], example)
+
+
+def count_chunk(flow: Flow, chunk: Chunk, entries: list[Entry]) -> list[dict[str, Any]]:
+    """Move outcomes from waiting to final. Returns what the run's log is to say of them."""
+    tally, outcomes = flow.run.tally, Counter[str]()
+    for entry in entries:
+        outcomes[entry.state] += len(entry.positions)
+    flow.waiting -= outcomes
+    tally.outcomes = dict(outcomes + Counter(tally.outcomes))
+    tally.chunks += not chunk.unfinished
+    requests, count, chunk.requests, chunk.request_count = chunk.requests, chunk.request_count, [], 0
+    if tally.logged >= 2 * LOGGED_CHUNKS:
+        return []
+    troubled = outcomes.keys() - {"delivered", "skipped"} or any(each[-1].verb != "delivered" for each in requests)
+    if tally.logged >= LOGGED_CHUNKS and not troubled:
+        return []
+    tally.logged += 1
+    keys = flow.identity.keys([chunk.records[positions[0]] for positions, *_ in requests])
+    return [
+        {
+            "chunk": chunk.number,
+            "records": outcomes.total(),
+            "outcomes": dict(outcomes),
+            "seconds": round(flow.loop.time() - chunk.started, 3) if chunk.started is not None else 0,
+            "unlisted_requests": count - len(requests),
+            "requests": [
+                {
+                    "key": key,
+                    "records": len(positions),
+                    "status": status,
+                    "attempt": attempt,
+                    "seconds": round(seconds, 4),
+                    "result": verdict.verb,
+                    "reason": verdict.error and one_line(verdict.error),
+                }
+                for key, (positions, status, attempt, seconds, verdict) in zip(keys, requests, strict=True)
+            ],
+        }
+    ]

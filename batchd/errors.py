@@ -1,0 +1,76 @@
+"""The errors, cut by what the caller does next.
+
+The first line of a message names the place, the cause and the fix, and is safe to log. Further lines may quote a
+server, and so a record: they go to history and reports only.
+"""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class BatchdError(Exception):
+    """Ends a run or a command. Shown as it is, without a traceback."""
+
+    exit_code = 1
+
+
+class UsageError(BatchdError):
+    """The file or the command line is wrong, and only the user can mend it."""
+
+    exit_code = 2
+
+
+class Unavailable(BatchdError):
+    """A server failed for a passing reason. The same call is worth repeating for `patience` seconds."""
+
+    def __init__(self, message: str, *, patience: float) -> None:
+        super().__init__(message)
+        self.patience = patience
+
+
+class Interrupted(BatchdError):
+    """A run was asked to stop. Nothing is wrong with it."""
+
+    def __init__(self, message: str, *, by_hand: bool = False) -> None:
+        super().__init__(message)
+        self.by_hand = by_hand
+
+
+class ReadLost(BatchdError):
+    """A read cannot go on from its cursor. It starts over, at once or (`now` false) when the run is resumed."""
+
+    def __init__(self, message: str, *, now: bool = True) -> None:
+        super().__init__(message)
+        self.now = now
+
+
+class Rejected(BatchdError):
+    """These records cannot be sent as they are. A list is split until the culprits are found; the run goes on."""
+
+    def __init__(self, message: str, *, parts: int = 2) -> None:
+        super().__init__(message)
+        self.parts = parts
+
+    def divide(self, positions: list[int]) -> list[list[int]]:
+        size = -(-len(positions) // self.parts)
+        return [positions[start : start + size] for start in range(0, len(positions), size)]
+
+
+def nearest(name: str, valid: Iterable[str]) -> str:
+    """The fix for a misspelt name, as a sentence."""
+    names = {each.lower(): each for each in sorted(valid)}
+    if close := get_close_matches(name.lower(), names, n=1):
+        return f'Did you mean "{names[close[0]]}"?'
+    if not names:
+        return "None is defined."
+    shown = list(names.values())
+    return f"Choose from: {', '.join(shown[:20])}{', ...' if len(shown) > 20 else '.'}"
+
+
+def headline(error: object) -> str:
+    """The part of an error that may be logged."""
+    return str(error).partition("\n")[0]
+
+
+def one_line(error: object) -> str:
+    return ": ".join(line for line in str(error).split("\n") if line)

@@ -1,0 +1,204 @@
+"""An API as one run uses it: its headers and auth, inside the limits that all runs share."""
+
+import asyncio
+import random
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
+from urllib.parse import parse_qsl, urlsplit
+
+from multidict import CIMultiDict
+
+from batchd import tls
+from batchd.config.settings import Api
+from batchd.engine.flow import backoff
+from batchd.engine.protocols import DELIVERED, Verdict
+from batchd.errors import BatchdError, Rejected, UsageError
+from batchd.http import encoding, hints, replies
+from batchd.http.auth import Tokens, basic, grant
+from batchd.http.budget import Budget
+from batchd.http.wire import USER_AGENT, NoReply, Reply, Request, Wire
+from batchd.model import PATIENCE, Scope
+from batchd.store.notes import Notes
+
+REPLY_BYTES = 32 * 2**20
+REDIRECTS = 5
+
+
+class Apis:
+    """What outlives a run: each API's budget and tokens."""
+
+    def __init__(self, notes: Notes) -> None:
+        self._notes = notes
+        self._budgets: dict[str, Budget] = {}
+        self._tokens: dict[str, Tokens] = {}
+        self._locks: dict[str, asyncio.Lock] = {}
+
+    def configure(self, apis: Mapping[str, Api]) -> None:
+        for api in apis.values():
+            if api.place in self._budgets:
+                self._budgets[api.place].configure(api)
+            else:
+                self._budgets[api.place] = Budget(api, self._notes)
+
+    @asynccontextmanager
+    async def client(self, api: Api, scope: Scope) -> AsyncIterator["Client"]:
+        if api.place not in self._budgets:
+            self._budgets[api.place] = Budget(api, self._notes)
+        tokens = None
+        if api.auth and api.auth.type == "oauth2":
+            lock = self._locks.setdefault(grant(api.auth), asyncio.Lock())
+            tokens = self._tokens.setdefault(repr(api.auth), Tokens(api.auth, self._notes, lock))
+        wire = Wire(api.timeout, lambda: tls.context(api.place, api.ca_file, api.client_cert), api.proxy)
+        try:
+            yield Client(api, scope, self._budgets[api.place], tokens, wire)
+        finally:
+            if tokens:
+                await tokens.settle()
+            await wire.close()
+
+
+class Client:
+    def __init__(self, api: Api, scope: Scope, budget: Budget, tokens: Tokens | None, wire: Wire) -> None:
+        self.api, self.scope, self.budget, self.tokens, self.wire = api, scope, budget, tokens, wire
+        self._headers = CIMultiDict({"User-Agent": USER_AGENT, "Accept": "application/json, */*"})
+        try:
+            self._headers.update(encoding.headers(api.headers.place, api.headers.render(scope)) if api.headers else {})
+            self._params = dict(parse_qsl(api.base_url.query)) | (api.params.render(scope) if api.params else {})
+        except Rejected as error:
+            raise UsageError(str(error)) from None
+        if api.auth and api.auth.type == "basic":
+            self._headers["Authorization"] = basic(api.auth.username or "", api.auth.password or "")
+
+    def complete(self, request: Request, url: str) -> Request:
+        """Add what the API's settings give to every request, unless the request has its own."""
+        headers = self._headers.copy()
+        headers.update(request.headers)
+        if request.content_type:
+            headers.setdefault("Content-Type", request.content_type)
+        if self._params:
+            own = dict(parse_qsl(urlsplit(url).query, keep_blank_values=True)) if "?" in url else {}
+            url = encoding.with_query(url, {name: value for name, value in self._params.items() if name not in own})
+        return Request(request.method, url, headers, request.body)
+
+    async def fetch(self, place: str, request: Request, *, names_record: bool = False) -> tuple[Verdict, Reply | None]:
+        """Repeat a request until it has a final verdict. "retry" means that its attempts are used up."""
+        failures, doubt = 0, False
+        while True:
+            async with Turn(self) as turn:
+                verdict, reply = await turn.attempt(place, request, doubt=doubt, names_record=names_record)
+            if verdict.verb == "retry" and (failures := failures + 1) < self.api.attempts and verdict.wait <= PATIENCE:
+                doubt |= verdict.doubt
+                await asyncio.sleep(max(verdict.wait, backoff(failures, jitter=random.random())))
+            elif verdict.verb != "throttled":
+                return verdict, reply
+
+    async def request(
+        self,
+        method: str,
+        path: str = "",
+        *,
+        params: Mapping[str, Any] | None = None,
+        headers: Mapping[str, Any] | None = None,
+        json: Any = None,
+    ) -> Reply:
+        """For Python connectors: see `batchd.Api`."""
+        base, place = self.api.base_url, self.api.place
+        url = encoding.same_origin(base.geturl(), path) if urlsplit(path).scheme else encoding.under(base, path)
+        if url is None:
+            raise BatchdError(f"{place}: a connector asked for a URL on another origin. Give that one its own API.")
+        request = Request(
+            method.upper(), encoding.with_query(url, params or {}), encoding.headers(place, headers or {})
+        )
+        if json is not None:
+            request.body, request.content_type = encoding.body(json, "json"), encoding.CONTENT_TYPES["json"]
+        verdict, reply = await self.fetch(place, request)
+        if verdict.verb == "rejected":
+            raise Rejected(verdict.error or "")
+        if verdict.verb != "delivered" or not reply:
+            raise BatchdError(
+                verdict.error if verdict.verb == "stop" else f"{place}: a request failed: {verdict.error}"
+            )
+        if reply.cut:
+            raise BatchdError(f"{place}: a reply is over the limit of {REPLY_BYTES >> 20} MiB. Ask for less at a time.")
+        return reply
+
+    async def get(self, path: str = "", **options: Any) -> Reply:
+        return await self.request("GET", path, **options)
+
+    async def post(self, path: str = "", **options: Any) -> Reply:
+        return await self.request("POST", path, **options)
+
+
+class Turn:
+    """Leave to make one attempt: the slot first and the token last, or tokens would pile up behind the slots."""
+
+    def __init__(self, client: Client) -> None:
+        self._client, self._budget = client, client.budget
+        self._reserved, self._written_at = False, 0.0
+        self._clock = asyncio.get_running_loop().time
+
+    async def __aenter__(self) -> "Turn":
+        await self._budget.take_slot()
+        try:
+            await self._budget.take_token()
+        except BaseException:
+            self._budget.free_slot()
+            raise
+        self._reserved = True
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._budget.window.reserved -= self._reserved
+        self._budget.free_slot()
+
+    async def attempt(
+        self, place: str, request: Request, *, doubt: bool, names_record: bool, most_bytes: int = REPLY_BYTES
+    ) -> tuple[Verdict, Reply | None]:
+        """The verdict is DELIVERED itself only for a 2xx that no rule of the user's has spoken of."""
+        client, budget = self._client, self._budget
+        try:
+            reply = await self._exchange(request, most_bytes)
+        except NoReply as failure:
+            return replies.without_reply(place, failure), None
+        verdict = replies.by_rules(reply, client.api.rules, client.scope) if client.api.rules else None
+        verdict = verdict or replies.by_status(place, reply, doubt=doubt, names_record=names_record)
+        if verdict.verb == "throttled":
+            await self.throttled(verdict.wait or hints.wait(reply.headers, time.time()))
+            return verdict, reply
+        budget.accepted(self._written_at)
+        if verdict is DELIVERED and not budget.window.rates and hints.is_spent(reply.headers):
+            await budget.pause(hints.wait(reply.headers, time.time()) or 0)
+        return verdict, reply
+
+    async def throttled(self, hint: float | None) -> None:
+        await self._budget.throttled(self._written_at, hint)
+
+    async def _exchange(self, request: Request, most_bytes: int) -> Reply:
+        client, window = self._client, self._budget.window
+        url, redirects, refreshed = request.url, 0, False
+        while True:
+            outgoing, token = client.complete(request, url), None
+            if client.tokens:
+                token = await client.tokens.header(client.wire)
+                outgoing.headers = {**outgoing.headers, "Authorization": token}
+            fastest = window.fastest
+            reply = await client.wire.exchange(outgoing, most_bytes, self._written)
+            window.answered(self._written_at, self._clock(), fastest)
+            if reply.status == 401 and client.tokens and token and not refreshed:
+                client.tokens.refused(token)
+                refreshed = True
+            elif reply.status in (307, 308) and (redirects := redirects + 1) <= REDIRECTS:
+                if not (target := encoding.same_origin(url, reply.headers.get("Location", "//"))):
+                    return reply
+                url = target
+            else:
+                return reply
+            await self._budget.take_token()
+            self._reserved = True
+
+    def _written(self) -> None:
+        self._written_at, self._reserved = self._clock(), False
+        self._budget.window.reserved -= 1
+        self._budget.window.written(self._written_at)

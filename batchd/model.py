@@ -1,0 +1,126 @@
+"""The nouns that every part shares."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from enum import StrEnum
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+
+Record: TypeAlias = dict[str, Any]
+Scope: TypeAlias = Mapping[str, Any]
+Per: TypeAlias = Literal["record", "chunk", "page", "run"]
+Verb: TypeAlias = Literal["delivered", "rejected", "unknown", "retry", "throttled", "stop"]
+
+PATIENCE = 15 * 60
+"""Seconds that a run may wait, or go without progress."""
+
+
+class Outcome(StrEnum):
+    DELIVERED = "delivered"
+    REJECTED = "rejected"
+    DEFERRED = "deferred"
+    UNKNOWN = "unknown"
+    SKIPPED = "skipped"
+
+
+@dataclass(frozen=True, slots=True)
+class Page:
+    """Some records, and the cursor to go on from. A page whose `next` is None is the last."""
+
+    records: list[Record]
+    next: Any = None
+
+
+class Vintage(NamedTuple):
+    """The circumstances in which a record was read.
+
+    A record takes them into later runs, so that its query and its request come out as they did the first time.
+    """
+
+    run: int
+    scheduled_at: datetime
+    since: Any = None
+    as_of: float | None = None
+    """The source's clock at the read, in epoch seconds."""
+
+
+class Time(timedelta):
+    """A SQL TIME, which may be negative or longer than a day."""
+
+    def __str__(self) -> str:
+        size = abs(self)
+        minutes, seconds = divmod(size.days * 86400 + size.seconds, 60)
+        fraction = f".{size.microseconds:06}" if size.microseconds else ""
+        return f"{'-' if self.days < 0 else ''}{minutes // 60:02}:{minutes % 60:02}:{seconds:02}{fraction}"
+
+
+class Unreadable(str):
+    """Stands for a value that is not the JSON or the UTF-8 that it should be. It cannot be sent."""
+
+
+class Response(Protocol):
+    """An API's reply."""
+
+    @property
+    def status(self) -> int: ...
+
+    @property
+    def headers(self) -> Mapping[str, str]: ...
+
+    @property
+    def body(self) -> bytes: ...
+
+    def json(self) -> Any:
+        """The parsed body, with decimals exact; its text if it is not JSON."""
+
+
+class Api(Protocol):
+    """A configured API, with its limits, auth and retries."""
+
+    async def request(
+        self,
+        method: str,
+        path: str = "",
+        *,
+        params: Mapping[str, Any] | None = None,
+        headers: Mapping[str, Any] | None = None,
+        json: Any = None,
+    ) -> Response:
+        """Return a successful reply. A refusal raises `Rejected`; any other failure ends the run."""
+
+    async def get(self, path: str = "", **options: Any) -> Response: ...
+
+    async def post(self, path: str = "", **options: Any) -> Response: ...
+
+
+class Context(Protocol):
+    """What a Python connector is given."""
+
+    @property
+    def job(self) -> str: ...
+
+    @property
+    def run_id(self) -> int: ...
+
+    @property
+    def scheduled_at(self) -> datetime: ...
+
+    @property
+    def vars(self) -> Mapping[str, Any]: ...
+
+    @property
+    def secrets(self) -> Mapping[str, str]: ...
+
+    @property
+    def since(self) -> Any:
+        """The job's `since` value, fixed for the run."""
+
+    @property
+    def cursor(self) -> Any:
+        """For a source: the `next` of the last stored page, and None at first."""
+
+    @property
+    def idempotency_key(self) -> str | None:
+        """For a sink: the same whenever this message is repeated."""
+
+    def api(self, name: str) -> Api: ...

@@ -1,0 +1,1 @@
+"""A run's summary, as text, mail and requests."""

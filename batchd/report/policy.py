@@ -1,0 +1,34 @@
+"""Which runs are reported."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+from batchd.engine.tally import kind_of
+from batchd.errors import headline
+
+REMEMBERED = 100
+
+
+class Decision(NamedTuple):
+    send: bool
+    recovered: bool
+    known: list[str]
+    """The problems that the recipient has heard of, once this report has gone."""
+
+
+def problems(run: Mapping[str, Any]) -> set[str]:
+    found = {f"{group['outcome']}: {kind_of(group['reason'])}" for group in run["reasons"]}
+    return found | {kind_of(headline(run["error"]))} if run["state"] == "failed" else found
+
+
+def decide(on: str, run: Mapping[str, Any], known: Collection[str], *, delivered: int) -> Decision:
+    """A problem is reported once, then its recovery. `delivered` counts only since the run was last resumed."""
+    succeeded = run["state"] == "succeeded"
+    news, recovered = sorted(problems(run) - set(known)), succeeded and bool(known)
+    send = {
+        "always": True,
+        "success": succeeded,
+        "problem": bool(news) or recovered,
+        "work": bool(news) or recovered or delivered > 0,
+    }[on]
+    return Decision(send, recovered, [] if succeeded else [*known, *news][-REMEMBERED:])

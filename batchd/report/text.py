@@ -1,0 +1,58 @@
+"""A run's summary in words."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from batchd.config.units import spell
+from batchd.model import Outcome
+
+ENDINGS = {"partial": "finished with problems", "interrupted": "was interrupted", "running": "is running"}
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def counts(run: Mapping[str, Any]) -> str:
+    return ", ".join(f"{run[name]:,} {name}" for name in (*Outcome, "due") if run[name] or name == Outcome.DELIVERED)
+
+
+def title(run: Mapping[str, Any]) -> str:
+    ending = "has recovered" if run.get("recovered") else ENDINGS.get(run["state"], run["state"])
+    return f"{run['job']} {ending}: {counts(run)}"
+
+
+def describe(run: Mapping[str, Any]) -> str:
+    seconds = float(run["seconds"])
+    lines = [
+        title(run),
+        f"Run {run['id']} read {plural(run['read'], 'record')}, and made {plural(run['requests'], 'request')}"
+        f" for {plural(run['chunks'], 'chunk')} in {spell(seconds)}.",
+    ]
+    if run["requests"] and seconds:
+        lines.append(f"Its speed, {run['delivered'] / seconds:,.1f} records/s, was limited by {run['limited_by']}.")
+    if run["changed"]:
+        lines.append(f"{plural(run['changed'], 'row')} changed while in flight, and stayed unmarked.")
+    if run["unmarked"]:
+        lines.append(f"{plural(run['unmarked'], 'row')} arrived, but the table refused the mark.")
+    if run["error"]:
+        lines += ["", run["error"]]
+    if run["reasons"]:
+        lines.append("")
+    for group in run["reasons"]:
+        keys = ", ".join(group["keys"]) + (", ..." if group["count"] > len(group["keys"]) else "")
+        lines.append(f"{group['count']:,} {group['outcome']}: {group['reason']} (keys: {keys})")
+    if steps := next_steps(run):
+        lines += ["", *steps]
+    return "\n".join(lines)
+
+
+def next_steps(run: Mapping[str, Any]) -> list[str]:
+    job, steps = run["job"], []
+    if run["state"] == "failed" or (run["resumable"] and run["state"] != "running"):
+        steps.append(f"To {'go on' if run['resumable'] else 'try again'}: batchd run {job}")
+    if run["reasons"]:
+        steps.append(f"To see what was kept: batchd failures {job}")
+    if run["rejected"] or run["unknown"] or run["unmarked"]:
+        steps.append(f"To try those again: batchd retry {job}")
+    return steps

@@ -1,0 +1,1 @@
+"""Owns the store and the shared API limits, builds a job's parts and runs it."""

@@ -1,0 +1,129 @@
+"""One go at a run, from opening its connections to storing how it ended."""
+
+import asyncio
+import shutil
+import time
+from collections import Counter
+from contextlib import AsyncExitStack
+from typing import Any
+
+from batchd.config.settings import Job
+from batchd.engine import since
+from batchd.engine.execute import Execution
+from batchd.engine.flow import Flow, internal
+from batchd.engine.mark import waiting_in
+from batchd.errors import BatchdError, Interrupted, UsageError
+from batchd.http.client import Apis
+from batchd.model import Outcome
+from batchd.redaction import redact
+from batchd.report.summary import summarize
+from batchd.runner import plan
+from batchd.runner.config import Config
+from batchd.runner.connect import Builder
+from batchd.store import Store
+from batchd.store.runs import Run
+
+
+class Attempt:
+    def __init__(self, config: Config, job: Job, run: Run, store: Store, apis: Apis) -> None:
+        self._config, self._job, self.run, self._store, self._apis = config, job, run, store, apis
+        self.ending: BatchdError | None = None
+        self._flow: Flow | None = None
+        self._builder: Builder | None = None
+        self._opening: asyncio.Timeout | None = None
+        self._began, self._seconds_before = time.monotonic(), run.standing.seconds
+        self._counts_before = self._counts()
+
+    def _counts(self) -> Counter[str]:
+        run = summarize(self.run, self._flow.waiting if self._flow else None)
+        return Counter({name: run[name] for name in (*map(str, Outcome), "requests")})
+
+    def gains(self) -> Counter[str]:
+        """The outcomes and requests that this attempt has added to the run."""
+        return self._counts() - self._counts_before
+
+    def stop(self, reason: BatchdError) -> None:
+        self.ending = self.ending or reason
+        if self._flow:
+            self._flow.stop(reason)
+        elif self._opening and not self._opening.expired():
+            self._opening.reschedule(0)
+
+    def progress(self) -> dict[str, Any]:
+        self.run.standing.seconds = self._seconds_before + time.monotonic() - self._began
+        clients = self._builder.clients.values() if self._builder else ()
+        return summarize(self.run, self._flow.waiting if self._flow else None) | {
+            "read_all": self.run.reading.done,
+            "waiting_seconds": round(max((client.budget.waiting() for client in clients), default=0), 1),
+            "marks_failing": bool(self._flow and self._flow.database_failing),
+        }
+
+    async def work(self, *, resumed: bool = False, limit: int | None = None, marks_only: bool = False) -> None:
+        """A failure is left in `ending`."""
+        daemon = self._config.settings.daemon
+        try:
+            async with AsyncExitStack() as stack:
+                if flow := await self._open(stack, marks_only=marks_only):
+                    room = daemon.spool_limit or shutil.disk_usage(self._config.settings.state_dir).free / 2
+                    execution = Execution(flow, spool_limit=room, stop_timeout=daemon.stop_timeout)
+                    await (execution.mark_only() if marks_only else execution.execute(resumed=resumed, limit=limit))
+                    self.ending = flow.ending
+        except Exception as error:
+            self.ending = self.ending or internal(error)
+        if isinstance(self.ending, UsageError):
+            self.ending = UsageError(f"{self._config.settings.path}: {self.ending}")
+
+    async def _open(self, stack: AsyncExitStack, *, marks_only: bool) -> Flow | None:
+        self._builder = builder = Builder(stack, self._config, self._job, self.run.vintage, self._apis)
+        try:
+            async with asyncio.timeout(0 if self.ending else self._job.timeout) as self._opening:
+                await builder.lock(self.stop)
+                connectors = await builder.build(marks_only=marks_only)
+        except TimeoutError:
+            self.ending = self.ending or BatchdError(
+                f"{self._job.place}.timeout: ran out before the run had connected."
+            )
+        finally:
+            self._opening = None
+        if not self.ending:
+            self._flow = Flow(self.run, self._job, builder.scope, self._store, connectors)
+        return self._flow
+
+    async def conclude(self, *, drop: bool = False) -> None:
+        """Store how the run ended. With `drop`, what it has left is given up, to be read afresh."""
+        store, standing, ending = self._store, self.run.standing, self.ending
+        self.progress()
+        standing.waiting = waiting_in(await store.spool.journal(self.run.id))
+        self._flow = None
+        # After a failed write, the counts in memory are ahead of the spool.
+        run = await store.runs.get(self.run.id) or self.run
+        self.run, run.standing, run.ended_at = run, standing, time.time()
+        done = run.reading.done and not await store.spool.size(run.id)
+        if ending and not (done and isinstance(ending, Interrupted)):
+            standing.state = "interrupted" if isinstance(ending, Interrupted) else "failed"
+            standing.error, standing.by_hand = redact(str(ending)), isinstance(ending, Interrupted) and ending.by_hand
+        else:
+            self.ending, standing.state = None, "partial" if run.tally.reasons else "succeeded"
+        # A scheduled time is owed even if nothing was read for it. Kept records stay kept until they are finished.
+        worth_resuming = run.plan.trigger == "schedule" or (run.plan.trigger == "manual" and run.reading.pages > 0)
+        run.unfinished = not (done or drop) and (worth_resuming or bool(standing.waiting))
+        await store.runs.stand(run, await self._notes(done=done))
+        if not run.unfinished:
+            store.spool.sizes.pop(run.id, None)
+
+    async def _notes(self, *, done: bool) -> dict[str, Any]:
+        run, job, notes = self.run, self._job, dict[str, Any]()
+        if done and run.standing.state != "failed" and run.plan.trigger in ("schedule", "manual"):
+            notes["last_success"] = run.ended_at
+        current = plan.is_current(self._config.settings, job, run.plan)
+        if (
+            done
+            and current
+            and job.source.since
+            and run.reading.complete
+            and run.reading.began
+            and not run.plan.backfill
+        ):
+            stored = plan.stored_since(job, await self._store.notes.of(job.place))
+            notes["since"] = job.source.since.field, since.advance(stored, run.reading.highest, run.reading.began)
+        return notes

@@ -1,0 +1,199 @@
+"""The one command interface. The CLI calls it directly, or over the control socket."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+from batchd.config.load import job_named
+from batchd.config.settings import Job
+from batchd.errors import BatchdError, Interrupted, UsageError
+from batchd.report.summary import summarize
+from batchd.runner import kept, plan
+from batchd.runner.config import Config, read
+from batchd.runner.views import Views
+from batchd.store import Store
+
+if TYPE_CHECKING:
+    from batchd.runner.runner import Runner
+
+T = TypeVar("T")
+PROGRESS_EVERY = 0.2
+EXIT_CODES = {"succeeded": 0, "partial": 3}
+
+
+class Caller(Protocol):
+    async def emit(self, kind: str, value: Any) -> None:
+        """Pass on progress, or one piece of a long result."""
+
+    async def interrupted(self) -> None:
+        """Returns if the caller asks to stop."""
+
+
+class Commands:
+    """Each command is a method that takes the caller and JSON values, and returns one."""
+
+    def __init__(self, current: Config, store: Store) -> None:
+        self._config, self._store = current, store
+        self._runner: Runner | None = None
+        self.views = Views(store, self._progress)
+        self.daemon: dict[str, Any] | None = None
+        self.last_reload: dict[str, Any] | None = None
+        self.on_release: Callable[[str], None] = lambda _: None
+        """Told of a job that was paused, resumed or reset."""
+
+    @property
+    def runner(self) -> "Runner":
+        """Made on first use: with it come the network libraries, which take longer to import than `status` to run."""
+        if not self._runner:
+            from batchd.runner.runner import Runner
+
+            self._runner = Runner(self._config, self._store)
+        return self._runner
+
+    @property
+    def config(self) -> Config:
+        return self._runner.config if self._runner else self._config
+
+    async def close(self, seconds: float | None = None) -> None:
+        if self._runner:
+            await self._runner.close(seconds)
+
+    async def call(self, name: str, caller: Caller, arguments: dict[str, Any]) -> Any:
+        if not (command := getattr(self, f"do_{name}", None)):
+            raise BatchdError(f"The running batchd does not know the command {name}. Restart it after an upgrade.")
+        return await command(caller, **arguments)
+
+    def _job(self, name: str) -> Job:
+        try:
+            return job_named(self.config.settings, name)
+        except UsageError as error:
+            raise UsageError(
+                f"{error} If you have just added it, reload the daemon." if self.daemon else str(error)
+            ) from None
+
+    def _progress(self, job: str) -> dict[str, Any] | None:
+        claim = self._runner and self._runner.claims.get(job)
+        return (
+            claim.attempt.progress()
+            if claim and claim.attempt and claim.attempt.run.standing.state == "running"
+            else None
+        )
+
+    async def do_status(self, _: Caller) -> dict[str, Any]:
+        return await self.status()
+
+    async def status(self) -> dict[str, Any]:
+        return {"daemon": self.daemon, "reload": self.last_reload, "jobs": await self.views.jobs(self.config.settings)}
+
+    async def do_runs(self, _: Caller, job: str | None, count: int) -> list[dict[str, Any]]:
+        runs = await self.views.runs(job, count)
+        if job and not runs:  # a job that has left the file still has its history
+            self._job(job)
+        return runs
+
+    async def do_log(self, _: Caller, run: int) -> dict[str, Any]:
+        return await self.views.log(run)
+
+    async def do_failures(self, caller: Caller, job: str) -> None:
+        async for page in self.views.failures(self._job(job).name):
+            await caller.emit("items", page)
+
+    async def do_run(self, caller: Caller, job: str, **options: Any) -> dict[str, Any]:
+        return await self._run(caller, self._job(job), _order(self._job(job), **options))
+
+    async def do_retry(self, caller: Caller, job: str, keys: list[str]) -> dict[str, Any]:
+        order = plan.Order(trigger="retry", keys=await kept.pick(self._store, self._job(job), keys))
+        return await self._run(caller, self._job(job), order)
+
+    async def do_dismiss(self, caller: Caller, job: str, keys: list[str], delivered: bool) -> dict[str, Any]:
+        picked = await kept.pick(self._store, self._job(job), keys)
+        if delivered:
+            result = await self._run(caller, self._job(job), plan.Order(trigger="dismiss", keys=picked))
+            if result["run"]["error"]:
+                raise BatchdError(result["run"]["error"])
+            return {"job": job, "dismissed": result["run"]["read"]}
+        async with self.runner.claim(self._job(job)) as claim:
+            count = await kept.dismiss(self._store, claim.job, picked)
+        return {"job": job, "dismissed": count}
+
+    async def _run(self, caller: Caller, job: Job, order: plan.Order) -> dict[str, Any]:
+        async def watch() -> None:
+            while True:
+                await asyncio.sleep(PROGRESS_EVERY)
+                if progress := self._progress(job.name):
+                    await caller.emit("progress", progress)
+
+        async def listen() -> None:
+            await caller.interrupted()
+            claim.stop(Interrupted("It was stopped by hand.", by_hand=True))
+
+        async with self.runner.claim(job) as claim:
+            helpers = [asyncio.create_task(watch()), asyncio.create_task(listen())]
+            try:
+                attempt = await self.runner.run(claim, order)
+            finally:
+                for task in helpers:
+                    task.cancel()
+                await asyncio.gather(*helpers, return_exceptions=True)  # a caller that has gone stops nothing
+        run = summarize(attempt.run)
+        return {"run": run, "exit_code": attempt.ending.exit_code if attempt.ending else EXIT_CODES[run["state"]]}
+
+    async def _on_disk(self, path: str) -> Config:
+        """A trial is of the file as it is now, which a daemon may not have been told to reload."""
+        return await asyncio.to_thread(read, Path(path)) if self.daemon else self.config
+
+    async def do_dry_run(self, caller: Caller, path: str, job: str, **options: Any) -> dict[str, Any]:
+        from batchd.runner import trial
+
+        file = await self._on_disk(path)
+        chosen = job_named(file.settings, job)
+        order = _order(chosen, **options)
+        return await _stoppable(
+            caller, trial.dry_run(self.runner, file, chosen, order, lambda each: caller.emit("items", [each]))
+        )
+
+    async def do_probe(self, caller: Caller, path: str, test_mail: str | None) -> list[dict[str, Any]]:
+        from batchd.runner import trial
+
+        return await _stoppable(caller, trial.probe(self.runner, await self._on_disk(path), test_mail))
+
+    async def do_pause(self, _: Caller, job: str) -> dict[str, Any]:
+        await self._store.notes.write(self._job(job).place, {"paused": True, "slot": None})
+        self.on_release(job)
+        if claim := self._runner and self._runner.claims.get(job):
+            claim.stop(Interrupted("The job was paused.", by_hand=True))
+            await claim.released.wait()
+        return {"job": job, "paused": True}
+
+    async def do_resume(self, _: Caller, job: str) -> dict[str, Any]:
+        await self._store.notes.write(self._job(job).place, {"paused": False})
+        self.on_release(job)
+        return {"job": job, "paused": False}
+
+    async def do_reset(self, _: Caller, job: str) -> dict[str, Any]:
+        async with self.runner.claim(self._job(job)) as claim:
+            runs = await self._store.runs.unfinished(job)
+            dropped = [await self.runner.drop(claim, run, "The job was reset.", regardless=True) for run in runs]
+            await self._store.notes.write(claim.job.place, {"since": None})
+            await self._store.digests.forget(job)
+        unmarked = sum(attempt.run.standing.waiting.get("delivered", 0) for attempt in dropped)
+        return {"job": job, "dropped_runs": [run.id for run in runs], "unmarked": unmarked}
+
+
+def _order(job: Job, at: str | None = None, **options: Any) -> plan.Order:
+    return plan.Order(at=plan.local_time(job, "--at", at) if at else None, **options)
+
+
+async def _stoppable(caller: Caller, work: Awaitable[T]) -> T:
+    working = asyncio.ensure_future(work)
+    tasks: list[asyncio.Future[Any]] = [working, asyncio.create_task(caller.interrupted())]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    if working.cancelled():
+        raise BatchdError("Stopped.")
+    return working.result()

@@ -1,0 +1,73 @@
+"""The file, with the checks that only connectors can make, and with its Python connectors loaded."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from batchd import tls
+from batchd.config import load
+from batchd.config.settings import Api, HttpSink, Job, PythonSink, PythonSource, Settings, SqlSource, templates
+from batchd.errors import Rejected, UsageError
+from batchd.plugins import Modules
+from batchd.report import recipients
+from batchd.report.summary import FIELDS
+from batchd.sql.query import Query
+
+
+@dataclass(frozen=True)
+class Config:
+    settings: Settings
+    modules: Modules
+
+
+def read(path: Path, *, to_run: bool = True) -> Config:
+    """Without `to_run`, no secret is fetched and no connector is loaded."""
+    settings = load.load(path, read_secrets=to_run)
+    config = Config(settings, Modules(path.parent))
+    with load.naming(path):
+        for table in (*settings.databases.values(), *settings.apis.values(), settings.smtp) if to_run else ():
+            client_cert = table.client_cert if isinstance(table, Api) else ()
+            if table and (table.ca_file or client_cert):
+                tls.context(table.place, table.ca_file, client_cert)
+        if settings.smtp and to_run:
+            recipients.addresses("smtp.from", settings.smtp.sender)
+        for job in settings.jobs.values() if to_run else ():
+            _check_job(config, job)
+    return config
+
+
+def _query(settings: Settings, source: SqlSource) -> Query:
+    return Query(source, sqlite=settings.databases[source.database].url.scheme == "sqlite")
+
+
+def _check_job(config: Config, job: Job) -> None:
+    settings = config.settings
+    if isinstance(job.source, SqlSource):
+        _query(settings, job.source)
+    for end in (job.source, job.sink):
+        if isinstance(end, PythonSource | PythonSink):
+            config.modules.function(end)
+    for report in job.report:
+        for template in templates(report):
+            template.check_fields("run", (*FIELDS, "recovered"), "run has no field")
+        if report.to and settings.smtp and not report.to.variables & {"run", "summary"}:
+            try:
+                recipients.allowed(
+                    report.to.place, report.to.render({**settings.scope, "job": job.name}), settings.smtp
+                )
+            except Rejected as error:
+                raise UsageError(str(error)) from None
+
+
+def warnings(settings: Settings, job: Job) -> list[str]:
+    """What is valid, but is probably not what was meant."""
+    source, found = job.source, []
+    if isinstance(source, SqlSource) and _query(settings, source).has_limit:
+        if not job.mark:
+            found.append(f"{source.place}.query: without a mark, its LIMIT gives the same rows each time. Use limit.")
+        elif job.filter or source.remembers:
+            found.append(f"{source.place}.query: skipped rows stay in it, and can fill its LIMIT. Use limit instead.")
+    if job.limit and not (job.mark or source.remembers):
+        found.append(f"{job.place}.limit: every run will send the same first records. Add only_changed = true.")
+    if isinstance(job.sink, HttpSink) and job.sink.on_unknown == "keep" and not source.key:
+        found.append(f"{source.place}.key: is missing, so a record in doubt is known only by its content.")
+    return found

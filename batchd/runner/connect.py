@@ -1,0 +1,92 @@
+"""Builds the connectors of one run."""
+
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+
+from batchd import plugins
+from batchd.config import settings as s
+from batchd.engine.flow import Connectors, scope_of
+from batchd.engine.protocols import Sink
+from batchd.errors import BatchdError
+from batchd.http.client import Apis, Client
+from batchd.http.sink import HttpSink
+from batchd.http.source import HttpSource
+from batchd.model import Vintage
+from batchd.runner.config import Config
+from batchd.sql.mark import SqlMarker
+from batchd.sql.pool import Pool
+from batchd.sql.sink import SqlSink
+from batchd.sql.source import SqlSource
+
+
+class Builder:
+    def __init__(self, stack: AsyncExitStack, config: Config, job: s.Job, vintage: Vintage, apis: Apis) -> None:
+        """Whatever is opened is closed with `stack`."""
+        self._stack, self._config, self._job, self._vintage, self._apis = stack, config, job, vintage, apis
+        self.scope = {**config.settings.scope, "job": job.name}
+        self.clients: dict[str, Client] = {}
+        self._pools: dict[str, Pool] = {}
+
+    def pool(self, name: str) -> Pool:
+        if name not in self._pools:
+            self._pools[name] = Pool(self._config.settings.databases[name], self._config.settings.path.parent)
+            self._stack.callback(self._pools[name].close)
+        return self._pools[name]
+
+    async def client(self, name: str) -> Client:
+        if name not in self.clients:
+            opening = self._apis.client(self._config.settings.apis[name], scope_of(self.scope, self._vintage))
+            self.clients[name] = await self._stack.enter_async_context(opening)
+        return self.clients[name]
+
+    async def lock(self, on_loss: Callable[[BatchdError], None]) -> None:
+        if isinstance(source := self._job.source, s.SqlSource):
+            await self._stack.enter_async_context(self.pool(source.database).locked(self._job.name, on_loss))
+
+    async def build(self, *, marks_only: bool = False) -> Connectors:
+        """Everything that can be checked is, before anything is sent."""
+        job, source, sink = self._job, self._job.source, await self._sink()
+        if isinstance(source, s.HttpSource):
+            return Connectors(HttpSource(job, source, await self.client(source.api)), sink)
+        if isinstance(source, s.PythonSource):
+            return Connectors(plugins.PythonSource(job, source, self._config.modules, await self._context()), sink)
+        pool, marker = self.pool(source.database), None
+        query = SqlSource(job, source, pool, self.scope)
+        await query.open(self._vintage)
+        tables = (job, job.sink, job.mark, *(job.sink.results if isinstance(job.sink, s.HttpSink) else ()))
+        for table in () if marks_only else tables:
+            for template in s.templates(table):
+                template.check_fields("record", query.columns, "the query has no column")
+        if job.mark:
+            async with pool.connection() as connection:
+                marked = await connection.table(f"{job.mark.place}.table", job.mark.table)
+                marker = SqlMarker(job.mark, marked, query, pool, self.scope, sink.fields)
+                await marker.check_grants(connection)
+            marker.proven |= marks_only
+        return Connectors(query, sink, query if source.key else None, marker)
+
+    async def _sink(self) -> Sink:
+        job, sink = self._job, self._job.sink
+        if isinstance(sink, s.HttpSink):
+            return HttpSink(job, sink, await self.client(sink.api), list(self._config.settings.secrets))
+        if isinstance(sink, s.PythonSink):
+            return plugins.PythonSink(job, sink, self._config.modules, await self._context())
+        pool = self.pool(sink.database)
+        async with pool.connection() as connection:
+            table = SqlSink(
+                job, sink, await connection.table(f"{sink.place}.table", sink.table), pool, self.scope, connection
+            )
+            await table.check_grants(connection)
+        return table
+
+    async def _context(self) -> plugins.Context:
+        settings, vintage = self._config.settings, self._vintage
+        return plugins.Context(
+            job=self._job.name,
+            run_id=vintage.run,
+            scheduled_at=vintage.scheduled_at,
+            since=vintage.since,
+            vars=dict(settings.vars),
+            secrets={name: settings.scope[name] for name in settings.secrets},
+            apis={name: await self.client(name) for name in settings.apis},
+        )

@@ -1,0 +1,102 @@
+"""What is fixed when a run begins, and whether an old run still answers to the file."""
+
+import secrets
+import time
+from datetime import datetime
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from batchd.codec import moment
+from batchd.config.convert import Place, convert
+from batchd.config.settings import HttpSource, Job, Mark, Settings, Source, SqlSource, templates
+from batchd.engine import since
+from batchd.errors import UsageError
+from batchd.store.runs import Plan, Trigger
+
+
+class Order(Struct, frozen=True, kw_only=True):
+    """What someone has asked for."""
+
+    trigger: Trigger = "manual"
+    at: datetime | None = None
+    since: str | None = None
+    limit: int | None = None
+    chunk_size: int | None = None
+    keys: list[str] | None = None
+
+
+def local_time(job: Job, option: str, typed: str) -> datetime:
+    try:
+        at = moment(typed)
+        return at.astimezone(job.zone) if at.tzinfo else at.replace(tzinfo=job.zone)
+    except (ValueError, OverflowError):
+        raise UsageError(
+            f'{option}: "{typed}" is not a time. Write it like 2027-03-01T09:00, or with an offset.'
+        ) from None
+
+
+def make(settings: Settings, job: Job, order: Order, notes: dict[str, Any]) -> Plan:
+    value = None
+    if order.since is not None and not job.source.since:
+        raise UsageError(f"--since: {job.source.place} has no since, so it would have no effect.")
+    if job.source.since:
+        value = (
+            since.comparable(order.since)
+            if order.since
+            else since.value_for_run(job.source.since, stored_since(job, notes))
+        )
+    return Plan(
+        trigger=order.trigger,
+        scheduled_at=order.at or datetime.now(job.zone).replace(microsecond=0),
+        started_at=time.time(),
+        token=secrets.token_hex(8),
+        source=definition(settings, job),
+        chunk_size=order.chunk_size or job.chunk_size,
+        limit=order.limit or (job.limit if order.trigger != "dismiss" else None),
+        since=value,
+        backfill=order.since is not None,
+        keys=order.keys,
+    )
+
+
+def stored_since(job: Job, notes: dict[str, Any]) -> Any:
+    field, value = notes.get("since") or (None, None)
+    return value if job.source.since and field == job.source.since.field else None
+
+
+def definition(settings: Settings, job: Job) -> dict[str, Any]:
+    source, typed, place = job.source, settings.document["jobs"][job.name], None
+    if isinstance(source, SqlSource | HttpSource):
+        url = (
+            settings.databases[source.database].url
+            if isinstance(source, SqlSource)
+            else settings.apis[source.api].base_url
+        )
+        place = url.hostname, url.path
+    used = {name for template in templates(source) for name in template.variables}
+    return {
+        "source": {key: value for key, value in typed["source"].items() if key != "timeout"},
+        "place": place,
+        "vars": {name: value for name, value in settings.vars.items() if name in used},
+        "mark": typed.get("mark"),
+    }
+
+
+def is_current(settings: Settings, job: Job, plan: Plan) -> bool:
+    return definition(settings, job) | {"mark": None} == plan.source | {"mark": None}
+
+
+def as_it_was(settings: Settings, job: Job, plan: Plan) -> tuple[Settings, Job]:
+    """The job with the source that an old run had, so that its marks are guarded by the query that read them."""
+    then, place = plan.source, Place(job.place, settings.path.parent, settings.scope)
+    source = convert(then["source"], Source, place / "source")
+    if not isinstance(source, SqlSource) or source.database not in settings.databases:
+        return settings, replace(job, mark=None)
+    mark = job.mark
+    if not (mark and then["mark"] and mark.table == then["mark"]["table"]):
+        mark = then["mark"] and convert(then["mark"], Mark, place / "mark")
+    if mark and then["place"] != definition(settings, job)["place"]:
+        mark = replace(mark, guard=True)  # on another server, only a row that is the same in every way may be marked
+    return replace(settings, scope=settings.scope | then["vars"]), replace(job, source=source, mark=mark)

@@ -1,0 +1,82 @@
+"""What can be seen of the state without changing it."""
+
+import time
+from collections.abc import AsyncIterator, Callable
+from datetime import datetime
+from typing import Any
+
+from batchd.config import cron
+from batchd.config.settings import HttpSink, HttpSource, Job, Settings, Sink, Source, SqlSink, SqlSource
+from batchd.errors import UsageError
+from batchd.redaction import redact
+from batchd.report.summary import summarize
+from batchd.runner.plan import stored_since
+from batchd.store import Store
+from batchd.store.runs import Run
+
+
+class Views:
+    def __init__(self, store: Store, progress: Callable[[str], dict[str, Any] | None]) -> None:
+        """`progress` gives the live summary of a job's run, if it has one."""
+        self._store, self._progress = store, progress
+
+    def _summary(self, run: Run) -> dict[str, Any]:
+        if (live := self._progress(run.job)) and live["id"] == run.id:
+            return live
+        if run.standing.state == "running":
+            run.standing.state, run.standing.error = "interrupted", "batchd was killed, or its host went down."
+        return summarize(run)
+
+    async def jobs(self, settings: Settings) -> list[dict[str, Any]]:
+        return [await self._job(job) for job in settings.jobs.values()]
+
+    async def _job(self, job: Job) -> dict[str, Any]:
+        notes, kept = await self._store.notes.of(job.place), await self._store.kept.counts(job.name)
+        runs = [self._summary(run) for run in await self._store.runs.latest(job.name, 2)]
+        live = self._progress(job.name)
+        last = next((run for run in runs if run["state"] != "running"), None)
+        on_schedule = job.schedule and job.enabled and not notes.get("paused")
+        coming = next(cron.times(job.schedule, job.zone, time.time()), None) if on_schedule else None
+        state = "paused" if notes.get("paused") else "idle" if job.enabled else "disabled"
+        return {
+            "job": job.name,
+            "state": "running" if live else state,
+            "source": _label(job.source),
+            "sink": _label(job.sink),
+            "schedule": job.schedule,
+            "timezone": job.zone.key,
+            "progress": live,
+            "last_run": last,
+            "last_success": (at := notes.get("last_success")) and datetime.fromtimestamp(int(at), job.zone),
+            "next_run": coming and datetime.fromtimestamp(coming, job.zone),
+            "backlog": (live or last or {}).get("due", 0) + (0 if live else kept.get("deferred", 0)),
+            "kept": kept,
+            "since": stored_since(job, notes),
+            "report_error": next((each["error"] for each in notes.get("reports", {}).values() if each["error"]), None),
+        }
+
+    async def runs(self, job: str | None, count: int) -> list[dict[str, Any]]:
+        return [self._summary(run) for run in await self._store.runs.latest(job, count)]
+
+    async def log(self, number: int) -> dict[str, Any]:
+        if not 0 < number < 2**63 or not (run := await self._store.runs.get(number)):
+            raise UsageError(f"There is no run {number}, or it is older than keep_history. See `batchd runs`.")
+        chunks = sorted(await self._store.runs.log(number), key=lambda entry: entry["chunk"])
+        unlisted = max(0, run.tally.chunks - len({entry["chunk"] for entry in chunks}))
+        return {"run": self._summary(run), "chunks": chunks, "unlisted_chunks": unlisted}
+
+    async def failures(self, job: str) -> AsyncIterator[list[dict[str, Any]]]:
+        async for page in self._store.kept.listed(job):
+            yield [
+                {"key": each.shown_key, "outcome": each.outcome, "error": each.error, "run": each.run} for each in page
+            ]
+
+
+def _label(end: Source | Sink) -> str:
+    if isinstance(end, SqlSource):
+        return f"{end.database}: query"
+    if isinstance(end, SqlSink):
+        return f"{end.database}: table {end.table}"
+    if isinstance(end, HttpSource | HttpSink):
+        return redact(f"{end.api}: {end.method} {end.path.source.partition('?')[0] if end.path else '/'}")
+    return end.python

@@ -1,0 +1,57 @@
+"""A table, from what MySQL's SHOW statements say of it."""
+
+import re
+from collections import defaultdict
+from typing import Any
+
+from batchd.model import Record
+from batchd.sql.driver import Column, Kind, Table
+
+KINDS: dict[str, Kind] = {
+    r"(tiny|small|medium|big)?int|bit|year": "integer",
+    "decimal": "decimal",
+    "float|double": "float",
+    r"(var)?char|\w*text|enum|set": "text",
+    r"(var)?binary|\w*blob": "binary",
+    "date": "date",
+    "datetime": "datetime",
+    "timestamp": "timestamp",
+    "json": "json",
+}
+TEXT_BYTES = {"tinytext": 2**8 - 1, "text": 2**16 - 1}
+
+
+def words(value: Any) -> str:
+    """MySQL 8 labels some of its answers as binary."""
+    return value.decode() if isinstance(value, bytes) else str(value or "")
+
+
+def table(name: str, columns: list[Record], indexes: list[Record]) -> Table:
+    unique = defaultdict(list)
+    for part in indexes:
+        if not int(part["Non_unique"]):
+            unique[words(part["Key_name"])].append(words(part["Column_name"]).lower())
+    found = map(_column, columns)
+    return Table(
+        name, {each.name.lower(): each for each in found}, {index: tuple(parts) for index, parts in unique.items()}
+    )
+
+
+def _column(row: Record) -> Column:
+    declared = words(row["Type"])
+    base = re.split(r"\W", declared)[0].lower()
+    kind: Kind = next((kind for pattern, kind in KINDS.items() if re.fullmatch(pattern, base)), "other")
+    sizes = re.match(r"\w+\(([\d,]+)\)", declared)
+    numbers = [int(number) for number in sizes[1].split(",")] if sizes else []
+    choices = re.findall(r"'((?:[^']|'')*)'", declared) if base == "enum" else []
+    return Column(
+        name=words(row["Field"]),
+        kind=kind,
+        declared=declared,
+        length=numbers[0] if numbers and kind in ("text", "binary") else TEXT_BYTES.get(base),
+        scale=numbers[-1] if numbers else 0,
+        charset=words(row["Collation"]).partition("_")[0],
+        choices=tuple(choice.replace("''", "'") for choice in choices),
+        default=None if row["Default"] is None else words(row["Default"]),
+        generated=bool(re.search("(VIRTUAL|STORED|PERSISTENT)", words(row["Extra"]).upper())),
+    )

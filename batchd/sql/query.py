@@ -1,0 +1,147 @@
+"""The user's query. It runs as typed, so it is only lexed: for its parameters, and for its final ORDER BY and LIMIT."""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from batchd.config.settings import SqlSource
+from batchd.errors import UsageError, nearest
+
+COMMON = r"""|(?P<parameter>\?|(?<![\w:]):[A-Za-z_]\w*)|(?P<word>[\w$@]+)|(?P<name>`(?:[^`]|``)*`)|(?P<other>\S)"""
+MYSQL = re.compile(
+    r"""(?P<comment>(?:--(?=\s|$)|\#)[^\n]*|/\*.*?\*/)|(?P<string>'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""" + COMMON, re.S
+)
+SQLITE = re.compile(r"""(?P<comment>--[^\n]*|/\*.*?\*/)|(?P<string>'[^']*'|"[^"]*")""" + COMMON, re.S)
+NO_ROWS = "SELECT NULL FROM (SELECT 1) AS nothing WHERE 0"
+
+
+class Token(NamedTuple):
+    kind: str
+    text: str
+    start: int
+    depth: int
+
+    def says(self, *words: str) -> bool:
+        return self.depth == 0 and self.kind == "word" and self.text.upper() in words
+
+
+class Bound(NamedTuple):
+    """A query with its parameters filled in."""
+
+    before_limit: str
+    limit: int | None
+    after_limit: str
+    body: str
+    """Without its final ORDER BY and LIMIT: every row that is due."""
+
+    def typed(self, limit: int | None) -> str:
+        return self.before_limit if self.limit is None else f"{self.before_limit}{limit}{self.after_limit}"
+
+
+class Query:
+    def __init__(self, source: SqlSource, *, sqlite: bool) -> None:
+        self._source, self._text, self._place = source, source.query, f"{source.place}.query"
+        self._tokens = tokens = _lex(source.query, SQLITE if sqlite else MYSQL)
+        while tokens and tokens[-1].text == ";":
+            tokens.pop()
+        self._check_statement()
+        self._parameters = [token for token in tokens if token.kind == "parameter"]
+        self._check_parameters()
+        self._end = tokens[-1].start + len(tokens[-1].text)
+        top = [at for at, token in enumerate(tokens) if token.depth == 0 and (at == 0 or tokens[at - 1].text != ".")]
+        ending = [at for at in top if tokens[at].says("ORDER", "LIMIT", "FETCH")]
+        self._body_end = tokens[ending[0]].start if ending else self._end
+        self._limit = self._find_limit(ending[-1]) if ending and not tokens[ending[-1]].says("ORDER") else None
+        if source.since and self._limit:
+            raise UsageError(
+                f"{self._place}: cannot have a LIMIT with since, which would move past the rows left out."
+                " Remove it, and set the job's limit instead."
+            )
+
+    @property
+    def has_limit(self) -> bool:
+        return self._limit is not None
+
+    def depends_on(self, column: str) -> bool:
+        """Whether a column may decide which rows are due."""
+        start = next((at for at, token in enumerate(self._tokens) if token.text.upper() == "FROM"), 0)
+        return any(token.text.strip('`"').lower() == column.lower() for token in self._tokens[start:])
+
+    def bind(self, values: Any, literal: Callable[[Any], str]) -> Bound:
+        by_token = {
+            token: values[index] if token.text == "?" else values[token.text[1:]]
+            for index, token in enumerate(self._parameters)
+        }
+
+        def piece(start: int, end: int) -> str:
+            parts = []
+            for token in (token for token in self._parameters if start <= token.start < end):
+                parts += [self._text[start : token.start], self._literal(token, by_token[token], literal)]
+                start = token.start + len(token.text)
+            return "".join([*parts, self._text[start:end]])
+
+        body = piece(0, self._body_end)
+        if not (limit := self._limit):
+            return Bound(piece(0, self._end), None, "", body)
+        if not (count := str(by_token.get(limit, limit.text))).isdecimal():
+            raise UsageError(f"{self._place}: its LIMIT must be a whole number.")
+        return Bound(piece(0, limit.start), int(count), piece(limit.start + len(limit.text), self._end), body)
+
+    def _literal(self, token: Token, value: Any, literal: Callable[[Any], str]) -> str:
+        if not isinstance(value, list):
+            return f" {literal(value)} "  # the spaces keep 1-? from becoming a comment
+        items = ", ".join(map(literal, value)) or NO_ROWS
+        return items if self._text[: token.start].rstrip().endswith("(") else f"({items})"
+
+    def _find_limit(self, at: int) -> Token | None:
+        rest = self._tokens[at + 1 :]
+        if self._tokens[at].says("FETCH"):
+            rest = rest[1:]
+        elif len(rest) > 2 and rest[1].text == ",":
+            rest = rest[2:]
+        return rest[0] if rest and (rest[0].text.isdecimal() or rest[0].kind == "parameter") else None
+
+    def _check_statement(self) -> None:
+        tokens, problem = self._tokens, None
+        first = next((token.text.upper() for token in tokens if token.text != "("), "")
+        words = " ".join(token.text.upper() for token in tokens if token.depth == 0 and token.kind != "string")
+        if first not in ("SELECT", "WITH") or any(token.text == ";" for token in tokens):
+            problem = "must be one SELECT."
+        elif re.search(r"\b(FOR (UPDATE|SHARE)|LOCK IN SHARE MODE)\b", words):
+            problem = "must not lock rows. Remove its locking clause: marking takes the locks that it needs."
+        elif re.search(r"(?<!\. )\b(INTO|UPDATE|DELETE)\b", words):
+            problem = "must be one SELECT that only reads."
+        elif "{ {" in " ".join(token.text for token in tokens if token.kind != "string") or re.search(
+            r"""['"]\{\{\s*(since|run\.)[^}]*\}\}['"]""", self._text
+        ):
+            problem = 'is not a template. Write :name in it, and add params = { name = "{{ value }}" }.'
+        if problem:
+            raise UsageError(f"{self._place}: {problem}")
+
+    def _check_parameters(self) -> None:
+        place = f"{self._source.place}.params"
+        given = self._source.params.source if self._source.params else None
+        marks = sum(token.text == "?" for token in self._parameters)
+        names = [token.text[1:] for token in self._parameters if token.text != "?"]
+        if marks and names:
+            raise UsageError(f"{self._place}: mixes ? and :name. Use one kind.")
+        if names:
+            if not isinstance(given, dict):
+                raise UsageError(f'{place}: the query has :{names[0]}. Add params = {{ {names[0]} = "..." }}.')
+            for name in names:
+                if name not in given:
+                    raise UsageError(f'{place}: has no "{name}", which the query uses. {nearest(name, given)}')
+            if unused := sorted(given.keys() - names):
+                raise UsageError(f"{place}.{unused[0]}: the query does not use it. Write :{unused[0]} there, unquoted.")
+        elif (marks or given) and not (isinstance(given, list) and len(given) == marks):
+            raise UsageError(f"{place}: must be an array with one value for each ? in the query, which has {marks}.")
+
+
+def _lex(text: str, pattern: re.Pattern[str]) -> list[Token]:
+    tokens, depth = [], 0
+    for match in pattern.finditer(text):
+        if match.lastgroup != "comment":
+            depth -= match[0] == ")"
+            tokens.append(Token(match.lastgroup or "", match[0], match.start(), depth))
+            depth += match[0] == "("
+    return tokens

@@ -1,0 +1,124 @@
+"""A table as a sink: multi-row upserts."""
+
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
+from itertools import groupby
+from typing import Any
+
+from batchd.config import settings
+from batchd.config.templates import fields_used
+from batchd.engine.flow import scope_of
+from batchd.engine.protocols import DELIVERED, Answer, Send, Verdict
+from batchd.errors import Rejected, Unavailable, UsageError
+from batchd.model import Record, Scope, Vintage
+from batchd.sql import values
+from batchd.sql.driver import Connection, Refused, Table, quote
+from batchd.sql.mysql_errors import DEADLOCK, OUT_OF_RANGE
+from batchd.sql.pool import Pool
+
+CONCURRENCY = 3
+DEADLOCKS = 5
+STATEMENT_BYTES = 4 * 2**20
+
+
+class SqlSink:
+    attempts, repeatable, max_bytes = 5, True, 32_000_000
+
+    def __init__(
+        self, job: settings.Job, sink: settings.SqlSink, table: Table, pool: Pool, scope: Scope, dialect: Connection
+    ) -> None:
+        """`dialect` is any connection of the pool. It is only asked how to write things."""
+        self._settings, self._table, self._pool, self._scope, self._dialect = sink, table, pool, scope, dialect
+        self.concurrency = job.concurrency or CONCURRENCY
+        table.index_within(f"{sink.place}.key", sink.key, exactly=True)
+        self._key = [table.column(sink.place, name).name for name in sink.key]
+        self._version = sink.version and table.column(f"{sink.place}.version", sink.version).name
+        self._required = [*self._key, self._version] if self._version else self._key
+        self._columns = {name: column for name, column in table.columns.items() if not column.generated}
+        self._converters = {
+            each.name: values.converter(each, pool.settings.timezone) for each in self._columns.values()
+        }
+        self.fields = fields_used([sink.columns]) if sink.columns else None
+        if sink.columns:
+            named = {table.column(f"{sink.columns.place}.{name}", name).name for name in sink.columns.source}
+            if missing := [name for name in self._required if name not in named]:
+                raise UsageError(
+                    f'{sink.columns.place}: must set "{missing[0]}", as it must every key and version column.'
+                )
+
+    async def check_grants(self, connection: Connection) -> None:
+        names = ", ".join(map(quote, self._key))
+        nothing = f"SELECT {', '.join(['NULL'] * len(self._key))} FROM (SELECT 1) AS nothing WHERE 0"
+        clause = connection.upsert_clause(self._table, self._key, self._key, None)
+        try:
+            await connection.execute(f"INSERT INTO {self._table.quoted} ({names}) {nothing} {clause}")
+        except Refused as error:
+            if not error.by_data:
+                raise
+
+    def prepare(self, records: list[Record], origins: Callable[[int], str], vintage: Vintage) -> list[str]:
+        columns = self._settings.columns
+        rows = columns.render_each(scope_of(self._scope, vintage), records) if columns else records
+        # A field that a record lacks leaves its column untouched, so each set of fields has its own statement.
+        return [each for fields, group in groupby(rows, tuple) for each in self._statements(fields, list(group))]
+
+    def _statements(self, fields: tuple[str, ...], rows: list[Record]) -> list[str]:
+        dialect, columns = self._dialect, self._columns
+        by_column = {columns[field.lower()].name: field for field in fields if field.lower() in columns}
+        cells = []
+        for name in self._required:
+            if name not in by_column or any(row[by_column[name]] is None for row in rows):
+                raise Rejected(f"{self._settings.place}: the record has no value for the column {name}")
+        for name, field in by_column.items():
+            cells.append(map(dialect.literal, map(self._converters[name], [row[field] for row in rows])))
+        head = f"INSERT INTO {self._table.quoted} ({', '.join(map(quote, by_column))}) VALUES "
+        tail = " " + dialect.upsert_clause(self._table, self._key, list(by_column), self._version)
+        return self._pack(head, [f"({','.join(row)})" for row in zip(*cells, strict=True)], tail)
+
+    def _pack(self, head: str, rows: list[str], tail: str) -> list[str]:
+        statement = f"{head}{','.join(rows)}{tail}"
+        try:
+            size, largest = len(statement.encode()), self._dialect.largest_statement
+        except UnicodeEncodeError:
+            raise Rejected(f"{self._settings.place}: a text is not valid Unicode") from None
+        if len(rows) > 1 and size > min(largest, STATEMENT_BYTES):
+            return self._pack(head, rows[: len(rows) // 2], tail) + self._pack(head, rows[len(rows) // 2 :], tail)
+        if size > largest:
+            raise Rejected(f"{self._settings.place}: the record takes {size} bytes, which is over max_allowed_packet")
+        return [statement]
+
+    def preview(self, statements: list[str]) -> dict[str, Any]:
+        return {"sql": ";\n".join(statements)}
+
+    def turn(self) -> AbstractAsyncContextManager[Send]:
+        return nullcontext(self._send)
+
+    async def _send(self, statements: list[str], _doubt: bool, deadlocks: int = 0) -> Answer:
+        try:
+            async with self._pool.connection() as connection:
+                refusal = await self._execute(connection, statements)
+        except Unavailable as error:
+            if f"({DEADLOCK})" in str(error) and deadlocks < DEADLOCKS:
+                return await self._send(statements, _doubt, deadlocks + 1)
+            return Answer(Verdict("retry", str(error)), unreachable=True)
+        except Refused as error:
+            return Answer(Verdict("stop", f"{self._settings.place}: {error}"))
+        return Answer(Verdict("rejected", refusal), divisible=True) if refusal else Answer(DELIVERED)
+
+    async def _execute(self, connection: Connection, statements: list[str]) -> str | None:
+        """All or nothing. Returns the reason, if a record's values are refused."""
+        several = len(statements) > 1
+        if several:
+            await connection.begin()
+        try:
+            for statement in statements:
+                await connection.execute(statement)
+        except Refused as error:
+            if not error.by_data:
+                raise
+            if several:
+                await connection.execute("ROLLBACK")
+            return "another row has its value in a unique index" if error.code == OUT_OF_RANGE else str(error)
+        if several:
+            await connection.execute("COMMIT")
+        return None

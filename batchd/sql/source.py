@@ -1,0 +1,161 @@
+"""A query as a source, and as the guard: the same query, asked about a few keys."""
+
+import re
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing, nullcontext
+from datetime import datetime
+from operator import itemgetter
+from typing import Any
+
+from batchd.codec import from_json
+from batchd.config import settings
+from batchd.engine.flow import scope_of
+from batchd.errors import BatchdError, ReadLost, Rejected, Unavailable, UsageError, nearest
+from batchd.model import Page, Record, Scope, Unreadable, Vintage
+from batchd.sql.driver import Connection, Kind, Refused, quote
+from batchd.sql.pool import Pool
+from batchd.sql.query import Bound, Query
+from batchd.sql.values import among
+from batchd.sql.zone import ServerZone
+
+LOOKUP_KEYS = 5000
+UNKNOWN_COLUMN = re.compile(r"(?:Unknown column '|no such column: )([\w.$]+)")
+
+
+class SqlSource:
+    paged = False
+
+    def __init__(self, job: settings.Job, source: settings.SqlSource, pool: Pool, scope: Scope) -> None:
+        self._job, self.settings, self._pool, self._scope = job, source, pool, scope
+        self.query = Query(source, sqlite=pool.settings.url.scheme == "sqlite")
+        self.limit: int | None = None
+        self.columns: dict[str, Kind] = {}
+        self._zone = ServerZone()
+
+    async def open(self, vintage: Vintage) -> None:
+        """Learn the query's columns, and check those that the source's own settings name."""
+        source = self.settings
+        async with self._pool.connection() as connection:
+            bound = self.bind(connection, vintage)
+            try:
+                self.columns = await connection.describe(
+                    f"{bound.body}\nLIMIT 0" if bound.limit is None else bound.typed(0)
+                )
+                if source.key and (self._job.mark or source.remembers):
+                    await connection.describe(f"SELECT * FROM ({bound.body}\n) AS due LIMIT 0")
+            except Refused as error:
+                raise await self._explain(connection, error) from None
+        self.limit = bound.limit if self._job.mark else None
+        since = (source.since.field,) if source.since else ()
+        for key, names in (("key", source.key), ("json_columns", source.json_columns), ("since.field", since)):
+            for name in names:
+                if name not in self.columns:
+                    raise UsageError(
+                        f'{source.place}.{key}: the query has no column "{name}". {nearest(name, self.columns)}'
+                    )
+
+    async def _explain(self, connection: Connection, error: Refused) -> BatchdError:
+        cause = str(error).removeprefix(f"{self._pool.settings.place}: ")
+        if unknown := UNKNOWN_COLUMN.search(cause):
+            names = []
+            for table in re.findall(r"(?i)\b(?:FROM|JOIN)\s+([\w$.`]+)", self.settings.query):
+                try:
+                    names += [column.name for column in (await connection.table("", table)).columns.values()]
+                except (Refused, UsageError):
+                    continue
+            cause += f" {nearest(unknown[1].rpartition('.')[2], names)}" if names else ""
+        kind = BatchdError if error.code in (1142, 1143) else UsageError
+        return kind(f"{self.settings.place}.query: {cause}")
+
+    def bind(self, connection: Connection, vintage: Vintage) -> Bound:
+        params = self.settings.params
+        try:
+            return self.query.bind(params and params.render(scope_of(self._scope, vintage)), connection.literal)
+        except Rejected as error:
+            raise UsageError(f"{self.settings.place}.params: {error}") from None
+
+    async def now(self) -> datetime:
+        async with self._pool.connection() as connection:
+            return await connection.now()
+
+    async def pages(self, cursor: Any, vintage: Vintage, spare: int) -> AsyncGenerator[Page, None]:
+        try:
+            async with self._pool.connection() as connection:
+                bound = self.bind(connection, vintage)
+                await connection.set_clock(vintage.as_of)
+                query = bound.typed(bound.limit and bound.limit + (spare if self._job.mark else 0))
+                async with aclosing(connection.stream(query)) as batches:
+                    async for records, last in batches:
+                        await self._complete(records, vintage, connection, busy=True)
+                        if not last:
+                            yield Page(records, True)
+            yield Page(records, None)  # the connection is free again by now, for marking
+        except Unavailable as error:
+            raise ReadLost(str(error)) from None
+
+    async def fresh(self, records: list[Record], vintage: Vintage) -> list[Record | None]:
+        async with self._pool.connection() as connection:
+            return await self.look_up(connection, records, vintage)
+
+    def lookup(self, connection: Connection, keys: list[Any], vintage: Vintage, columns: str = "*") -> str:
+        condition = among(self.settings.key, keys, connection.literal)
+        return f"SELECT {columns} FROM ({self.bind(connection, vintage).body}\n) AS due WHERE {condition}"
+
+    async def look_up(
+        self, connection: Connection, records: list[Record], vintage: Vintage, fields: Sequence[str] | None = None
+    ) -> list[Record | None]:
+        """Each record as the query gives it now, or None. With `fields`, only those and the key."""
+        key = self.settings.key
+        if not all(name in records[0] for name in key):  # kept from before the key was changed
+            return [None] * len(records)
+        pick = itemgetter(*key)
+        keys, found = list(map(pick, records)), list[Record]()
+        columns = "*" if fields is None else ", ".join(map(quote, dict.fromkeys([*key, *fields])))
+        await connection.set_clock(vintage.as_of)
+        for start in range(0, len(keys), LOOKUP_KEYS):
+            found += await connection.fetch(
+                self.lookup(connection, keys[start : start + LOOKUP_KEYS], vintage, columns)
+            )
+        await self._complete(found, vintage, connection, busy=False)
+        return list(map(dict(zip(map(pick, found), found, strict=True)).get, keys))
+
+    async def _complete(self, records: list[Record], vintage: Vintage, connection: Connection, *, busy: bool) -> None:
+        """Finish what a row's bytes alone cannot say. A `busy` connection cannot be asked anything."""
+        if not records:
+            return
+        for name in records[0].keys() & self.settings.json_columns:
+            for record in records:
+                if isinstance(value := record[name], str | bytes):
+                    try:
+                        record[name] = from_json(value)
+                    except ValueError:
+                        record[name] = Unreadable(value)
+        if not connection.zone and (stamps := [name for name in records[0] if self.columns.get(name) == "timestamp"]):
+            async with self._pool.connection() if busy else nullcontext(connection) as free:
+                await self._place_in_time(records, stamps, vintage, free)
+
+    async def _place_in_time(
+        self, records: list[Record], names: list[str], vintage: Vintage, connection: Connection
+    ) -> None:
+        await self._zone.learn(
+            connection, {record[name].date() for record in records for name in names if record[name]}
+        )
+        key = self.settings.key
+        # A row is looked up by its key, so a key's own columns go first.
+        for name in sorted(names, key=lambda name: name not in key):
+            twice = []
+            for record in records:
+                if record[name]:
+                    record[name], *later = self._zone.instants(record[name])
+                    twice += [(record, instant) for instant in later]
+            if twice and key and name not in key:
+                pick = itemgetter(*key)
+                columns = f"{', '.join(map(quote, key))}, UNIX_TIMESTAMP({quote(name)}) AS batchd_instant"
+                await connection.set_clock(vintage.as_of)
+                rows = await connection.fetch(
+                    self.lookup(connection, [pick(record) for record, _ in twice], vintage, columns)
+                )
+                true = {pick(row): int(row["batchd_instant"] or 0) for row in rows}
+                for record, instant in twice:
+                    if true.get(pick(record)) == int(instant.timestamp()):
+                        record[name] = instant

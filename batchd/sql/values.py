@@ -1,0 +1,161 @@
+"""Values on their way into SQL: converted for their column, then written as literals."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from datetime import UTC, date, datetime, time, tzinfo
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+from batchd.codec import from_json, moment, text, to_json
+from batchd.errors import Rejected
+from batchd.model import Time
+from batchd.sql.driver import Column, Refused, quote
+
+CODECS = {"latin1": "cp1252", "utf8mb4": "utf-8", "utf8mb3": "utf-8", "utf8": "utf-8"}
+BEYOND_THREE_BYTES = re.compile("[\U00010000-\U0010ffff]")
+SHORTEST_RANGE = 20
+
+
+def quoted(value: str) -> str:
+    return "'" + value.replace("'", "''") + "'"
+
+
+def literal(value: Any) -> str:
+    """Anything but a str, whose escaping depends on the server."""
+    if value is None:
+        return "NULL"
+    if isinstance(value, int):
+        return str(int(value))
+    if isinstance(value, bytes):
+        return f"X'{value.hex()}'"
+    if isinstance(value, Decimal | float) and math.isfinite(value):
+        return text(value)
+    if isinstance(value, date | time | Time):
+        return f"'{value}'"
+    raise Rejected(f"a {type(value).__name__} cannot be a SQL value")
+
+
+def refuse_repeats(names: list[str]) -> None:
+    folded = [name.lower() for name in names]
+    if repeated := [name for name in names if folded.count(name.lower()) > 1]:
+        raise Refused(f'two columns are called "{repeated[0]}". Rename one with AS.')
+
+
+def among(names: Sequence[str], keys: list[Any], write: Callable[[Any], str]) -> str:
+    """A condition for exactly these keys: values for one name, and tuples for several."""
+    first = quote(names[0])
+    if len(names) > 1:
+        # The plain list is what lets every server use the index, through a derived table too.
+        rows = ",".join([f"({','.join(map(write, key))})" for key in keys])
+        return (
+            f"{among(names[:1], list({key[0] for key in keys}), write)} AND ({','.join(map(quote, names))}) IN ({rows})"
+        )
+    if set(map(type, keys)) != {int}:
+        return f"{first} IN ({','.join(map(write, keys))})"
+    ordered = sorted(set(keys))
+    if len(ordered) >= SHORTEST_RANGE and ordered[-1] - ordered[0] == len(ordered) - 1:
+        return f"{first} BETWEEN {ordered[0]} AND {ordered[-1]}"  # one index scan, in place of a search for each
+    return f"{first} IN ({','.join(map(str, ordered))})"
+
+
+def converter(column: Column, zone: tzinfo | None) -> Callable[[Any], Any]:
+    """A function that makes a value right for `column`, or raises `Rejected`. It never cuts one short."""
+    convert = CONVERTERS[column.kind]
+
+    def converted(value: Any) -> Any:
+        try:
+            result = None if value is None else convert(value, column)
+        except (ValueError, TypeError, ArithmeticError, OSError) as error:
+            reason = error.args[0] if type(error) is _Unfit else f"{type(value).__name__} value does not convert"
+            raise Rejected(f"the column {column.name}, a {column.declared[:60]}, cannot take it: {reason}") from None
+        if zone and column.kind == "datetime" and result and result.tzinfo:
+            return result.astimezone(zone).replace(tzinfo=None)
+        return result
+
+    return converted
+
+
+def fitted(value: str, column: Column) -> str:
+    """Text that matters less than its mark: cut to the column's length and character set."""
+    codec = CODECS.get(column.charset, "ascii")
+    if column.charset in ("utf8", "utf8mb3"):
+        value = BEYOND_THREE_BYTES.sub("?", value)
+    data = value[: column.length].encode(codec, errors="replace")
+    return (data if "char" in column.declared else data[: column.length]).decode(codec, errors="ignore")
+
+
+class _Unfit(ValueError):
+    pass
+
+
+def _number(value: Any) -> Decimal:
+    number = Decimal(int(value) if isinstance(value, bool) else str(value))
+    if not number.is_finite() or abs(number.adjusted()) > 400:
+        raise _Unfit("it is out of range")
+    return number
+
+
+def _integer(value: Any, _: Column) -> int:
+    if type(value) is int:
+        return value
+    if (number := _number({"true": 1, "false": 0}.get(value, value))) != int(number):
+        raise _Unfit("it is not a whole number")
+    return int(number)
+
+
+def _decimal(value: Any, column: Column) -> Decimal:
+    number = _number(value)
+    if len(format(number, "f").partition(".")[2].rstrip("0")) > column.scale:
+        raise _Unfit(f"it has more than {column.scale} decimal places; round it with | round({column.scale})")
+    return number
+
+
+def _text(value: Any, column: Column) -> str:
+    if column.declared.startswith("set") and isinstance(value, list):
+        value = ",".join(map(text, value))
+    words = text(value)
+    if column.length is not None and len(words) > column.length:
+        raise _Unfit(f"it is too long, at {len(words)} characters")
+    if column.choices and words.lower() not in map(str.lower, column.choices):
+        raise _Unfit("it is none of the choices")
+    return words
+
+
+def _binary(value: Any, column: Column) -> bytes:
+    if isinstance(value, str) and column.length == 16 and len(value) == 36:
+        return UUID(value).bytes
+    return value if isinstance(value, bytes) else text(value).encode()
+
+
+def _moment(value: Any, column: Column) -> datetime:
+    if isinstance(value, int | float | Decimal) and 1e8 < value < 1e14:
+        value = datetime.fromtimestamp(float(value) / (1000 if value > 1e11 else 1), UTC)
+    at = moment(value)
+    # MySQL would round up, perhaps into the next day, where MariaDB cuts.
+    return at.replace(microsecond=at.microsecond - at.microsecond % 10 ** (6 - column.scale)) if at.microsecond else at
+
+
+def _json(value: Any, _: Column) -> str:
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+        try:
+            from_json(value)
+        except ValueError:
+            return to_json(value).decode()
+        return value
+    return to_json(value).decode()
+
+
+CONVERTERS: dict[str, Callable[[Any, Column], Any]] = {
+    "integer": _integer,
+    "decimal": _decimal,
+    "float": lambda value, _: float(_number(value)),
+    "text": _text,
+    "binary": _binary,
+    "date": lambda value, column: _moment(value, column).date(),
+    "datetime": _moment,
+    "timestamp": _moment,
+    "json": _json,
+    "other": lambda value, _: text(value) if isinstance(value, dict | list | str) else value,
+}

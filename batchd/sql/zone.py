@@ -1,0 +1,50 @@
+"""TIMESTAMP values as instants, when the session's zone has clock changes.
+
+The server sends them as wall times. Its zone may be known only as SYSTEM, so the server is asked for the offsets.
+"""
+
+from datetime import UTC, date, datetime, time, timedelta
+from typing import NamedTuple
+
+from batchd.sql.driver import Connection
+
+DAY, STEP = 86400, 900
+
+
+class Offsets(NamedTuple):
+    """Around one day: the offset from UTC before and after the instant of its change, if it has one."""
+
+    before: timedelta
+    after: timedelta
+    change: float
+
+
+class ServerZone:
+    def __init__(self) -> None:
+        self._days: dict[date, Offsets] = {}
+
+    async def learn(self, connection: Connection, days: set[date]) -> None:
+        for day in days - self._days.keys():
+            start = int(datetime.combine(day, time(), UTC).timestamp()) - DAY
+            before, after = await _offsets(connection, [start, start + 3 * DAY])
+            change = start
+            if before != after:
+                instants = list(range(start, start + 3 * DAY + 1, STEP))
+                change = instants[(await _offsets(connection, instants)).index(after)]
+            self._days[day] = Offsets(before, after, change)
+
+    def instants(self, wall: datetime) -> list[datetime]:
+        """One instant; or two, in the hour that repeats when clocks go back."""
+        before, after, change = self._days[wall.date()]
+        early, late = (wall - before).replace(tzinfo=UTC), (wall - after).replace(tzinfo=UTC)
+        if before == after or late.timestamp() < change:
+            return [early]
+        return [early, late] if early.timestamp() < change else [late]
+
+
+async def _offsets(connection: Connection, instants: list[int]) -> list[timedelta]:
+    known = [min(max(instant, 0), 2**31 - 1) for instant in instants]
+    [row] = await connection.fetch(f"SELECT {', '.join(f'FROM_UNIXTIME({at}) AS c{n}' for n, at in enumerate(known))}")
+    return [
+        wall.replace(tzinfo=UTC) - datetime.fromtimestamp(at, UTC) for wall, at in zip(row.values(), known, strict=True)
+    ]

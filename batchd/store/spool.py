@@ -1,0 +1,195 @@
+"""The durable queue between a source and a sink, and the journal of what has become of its records."""
+
+import asyncio
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from batchd.model import Record, Vintage
+from batchd.store.database import Database, Section, as_json, threaded
+from batchd.store.digests import write_digests
+from batchd.store.kept import Kept, write_kept
+from batchd.store.packing import pack, unpack
+from batchd.store.runs import Run, packed
+from batchd.store.seen import log_keys
+
+
+class Part(Struct):
+    """Records that joined a chunk together. A chunk that spans pages has several parts."""
+
+    records: list[Record]
+    read_at: float = 0
+    waits: bool = False
+    """An earlier chunk holds another version of one of these, and must finish first."""
+    settled: dict[int, tuple[str, str | None, Record | None]] = {}
+    """By position: the outcome, error and marks of records that are not to be sent."""
+    origins: list[str] | None = None
+    vintage: Vintage | None = None
+    """The last two belong to records that were kept by an earlier run."""
+
+    def packed(self) -> bytes:
+        return pack(astuple(self))
+
+    @staticmethod
+    def unpacked(data: bytes) -> "Part":
+        return Part(*unpack(data))
+
+
+class Entry(NamedTuple):
+    """A line of the journal. A record's latest entry is the one that counts.
+
+    `state` is an outcome; or "due", for records that are to go as one message; or "tried", for a message that was
+    failing when an outage stopped the run; or "finished", once the outcome is marked and tallied.
+    """
+
+    positions: list[int]
+    state: str
+    error: str | None = None
+    marks: Record | None = None
+    before: Record | None = None
+
+
+class Arrival(Struct):
+    """All that one page changes."""
+
+    parts: list[tuple[int, bytes]] = []
+    seen: dict[str, int] = {}
+    replaced: list[str] = []
+    """Kept records that a newer version takes the place of."""
+    updated: list[Kept] = []
+    queued: list[str] = []
+    """Kept records that are in `parts`."""
+
+
+class Departure(Struct):
+    """All that changes when outcomes have been marked."""
+
+    chunks: list[int] = []
+    finished: list[tuple[int, Entry]] = []
+    """Of chunks that have other records still to go."""
+    keep: list[Kept] = []
+    drop: list[str] = []
+    digests: dict[str, int] = {}
+    log: list[dict[str, Any]] = []
+
+
+class Spool(Section):
+    def __init__(self, database: Database) -> None:
+        super().__init__(database)
+        self.sizes: dict[int, int] = {}
+        """The bytes that wait, by run. Each run keeps its own figure."""
+        self._entries: dict[tuple[int, int], list[tuple[Any, ...]]] = defaultdict(list)
+        self._waiters: list[asyncio.Future[None]] = []
+        self._flushed = False
+        self._writer: asyncio.Task[None] | None = None
+
+    async def append(self, run: Run, arrival: Arrival) -> None:
+        """Store a page's records together with the cursor after it."""
+        await self._append(run, packed(run.reading), run.reading.passes, arrival)
+
+    @threaded
+    def _append(self, run: Run, reading: bytes, pass_number: int, arrival: Arrival) -> None:
+        with self.transaction():
+            self._insert("spool", [(run.id, chunk, part) for chunk, part in arrival.parts])
+            self.execute("UPDATE runs SET reading = ? WHERE id = ?", (reading, run.id))
+            if arrival.seen:
+                log_keys(self, run.id, pass_number, arrival.seen)
+            write_kept(self, run.job, arrival.updated, arrival.replaced)
+            if arrival.queued:
+                self.execute(
+                    "UPDATE kept SET queued_in = ? WHERE job = ? AND key IN (SELECT value FROM json_each(?))",
+                    (run.id, run.job, as_json(arrival.queued)),
+                )
+
+    def _insert(self, table: str, rows: list[tuple[int, int, bytes]]) -> None:
+        for start in range(0, len(rows), 256):
+            some = rows[start : start + 256]
+            self.execute(
+                f"INSERT INTO {table} VALUES {','.join(['(?,?,?)'] * len(some))}", [v for row in some for v in row]
+            )
+
+    @threaded
+    def load(self, run: int, first: int, last: int, most_bytes: int) -> dict[int, list[bytes]]:
+        """The parts of the chunks in a range: the first, and more for as long as they stay under `most_bytes`."""
+        chunks: dict[int, list[bytes]] = {}
+        query = "SELECT chunk, part FROM spool WHERE run = ? AND chunk BETWEEN ? AND ? ORDER BY chunk, rowid"
+        for chunk, part in self.execute(query, (run, first, last)):
+            if chunk not in chunks and most_bytes <= 0 and chunks:
+                break
+            chunks.setdefault(chunk, []).append(part)
+            most_bytes -= len(part)
+        return chunks
+
+    @threaded
+    def rewrite(self, run: int, chunks: dict[int, bytes]) -> None:
+        with self.transaction():
+            self._delete("spool", run, list(chunks))
+            self._insert("spool", [(run, chunk, part) for chunk, part in chunks.items()])
+
+    def _delete(self, table: str, run: int, chunks: list[int]) -> None:
+        self.execute(
+            f"DELETE FROM {table} WHERE run = ? AND chunk IN (SELECT value FROM json_each(?))", (run, as_json(chunks))
+        )
+
+    @threaded
+    def size(self, run: int) -> int:
+        return int(self.one("SELECT total(length(part)) FROM spool WHERE run = ?", run))
+
+    @threaded
+    def journal(self, run: int) -> dict[int, list[Entry]]:
+        chunks: dict[int, list[Entry]] = defaultdict(list)
+        for chunk, entries in self.execute(
+            "SELECT chunk, entries FROM journal WHERE run = ? ORDER BY chunk, rowid", (run,)
+        ):
+            chunks[chunk] += [Entry(*entry) for entry in unpack(entries)]
+        return dict(chunks)
+
+    def settle(self, run: int, chunk: int, entries: list[Entry], *, flushed: bool = False) -> "asyncio.Future[None]":
+        """Add to the journal. All that is added while one commit is under way shares the next."""
+        self._entries[run, chunk] += map(tuple, entries)
+        self._flushed |= flushed
+        self._waiters.append(stored := asyncio.get_running_loop().create_future())
+        if not self._writer:
+            self._writer = asyncio.create_task(self._write_journal())
+        return stored
+
+    async def _write_journal(self) -> None:
+        while waiters := self._waiters:
+            rows = [(run, chunk, pack(entries)) for (run, chunk), entries in self._entries.items()]
+            commit = self._commit(rows, self._flushed)
+            self._entries.clear()
+            self._waiters, self._flushed, failure = [], False, None
+            try:
+                await commit
+            except Exception as error:  # handed to those who wait
+                failure = error
+            for waiter in waiters:
+                if not waiter.done():
+                    waiter.set_exception(failure) if failure else waiter.set_result(None)
+        self._writer = None
+
+    @threaded
+    def _commit(self, rows: list[tuple[int, int, bytes]], flushed: bool) -> None:
+        if not flushed and len(rows) <= 256:
+            return self._insert("journal", rows)  # one statement is its own transaction
+        with self.transaction(flushed=flushed):
+            return self._insert("journal", rows)
+
+    async def finish(self, run: Run, departure: Departure) -> None:
+        await self._finish(run, packed(run.tally), packed(run.standing), departure)
+
+    @threaded
+    def _finish(self, run: Run, tally: bytes, standing: bytes, departure: Departure) -> None:
+        with self.transaction():
+            self._insert("journal", [(run.id, chunk, pack([tuple(entry)])) for chunk, entry in departure.finished])
+            self._delete("spool", run.id, departure.chunks)
+            self._delete("journal", run.id, departure.chunks)
+            write_kept(self, run.job, drop=[*departure.drop, *(kept.key for kept in departure.keep)])
+            write_kept(self, run.job, departure.keep)
+            if departure.digests:
+                write_digests(self, run.job, departure.digests)
+            if departure.log:
+                self.execute("INSERT INTO run_log VALUES (?, ?)", (run.id, pack(departure.log)))
+            self.execute("UPDATE runs SET tally = ?, standing = ? WHERE id = ?", (tally, standing, run.id))
