@@ -31,7 +31,7 @@ test-mysql: $(VENV)/dev $(MYSQL84)/bin/mysqld
 	BATCHD_TEST_MYSQLD=$(abspath $(MYSQL84))/bin/mysqld $(PYTEST) -m 'sql and not packaging'
 
 test-packaging: binary
-	tests/need mariadb systemd
+	tests/need mariadb systemd kill
 	$(PYTEST) -m packaging
 
 lint: $(VENV)/dev

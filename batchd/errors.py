@@ -20,6 +20,10 @@ class UsageError(BatchdError):
     exit_code = 2
 
 
+class MissingSecret(UsageError):
+    """This process cannot fetch a secret. A daemon with the same file may be able to."""
+
+
 class Unavailable(BatchdError):
     """A server failed for a passing reason. The same call is worth repeating for `patience` seconds."""
 

@@ -9,6 +9,7 @@ from typing import Any
 from batchd.cli.client import call
 from batchd.config import cron
 from batchd.config.settings import Job
+from batchd.errors import MissingSecret
 from batchd.report.text import plural
 
 
@@ -25,8 +26,12 @@ def check_file(path: Path, *, connect: bool, test_mail: str | None) -> tuple[lis
     """The findings and the exit code."""
     from batchd.runner import config
 
-    # Whoever makes the connections fetches the secrets. That may be a daemon, which has some that this shell lacks.
-    settings = config.read(path, to_run=not connect).settings
+    try:
+        settings = config.read(path).settings
+    except MissingSecret:
+        # A daemon has secrets that an operator's shell lacks, and that systemd does not give to ExecReload.
+        call(path, "check", path=str(path))
+        settings = config.read(path, to_run=False).settings
     tried = call(path, "probe", path=str(path), test_mail=test_mail) if connect else []
     found = [{"level": "ok", "message": f"{path} is valid, with {plural(len(settings.jobs), 'job')}."}]
     found += [finding for finding in tried if "job" not in finding]

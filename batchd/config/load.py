@@ -37,7 +37,7 @@ def naming(path: Path) -> Iterator[None]:
     try:
         yield
     except UsageError as error:
-        raise UsageError(f"{path}: {error}") from None
+        raise type(error)(f"{path}: {error}") from None
 
 
 def job_named(settings: Settings, name: str) -> Job:

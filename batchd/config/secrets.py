@@ -6,10 +6,11 @@ from pathlib import Path
 from urllib.parse import parse_qsl
 
 from batchd.config.settings import SecretSource, Settings, templates
-from batchd.errors import UsageError
+from batchd.errors import MissingSecret, UsageError
 from batchd.redaction import hide
 
 SERVICE_CREDENTIALS = "/run/credentials/batchd.service"
+"""Where root finds them from outside the service."""
 SENSITIVE = re.compile(
     r"authorization|cookie|passw|secret|signature|(^|[-_]|api|access|auth|hapi)(key|token)$", re.IGNORECASE
 )
@@ -23,7 +24,6 @@ def fetch(source: SecretSource) -> str:
         value = os.environ.get(source.env, "")
         origin, fix = f"the environment variable {source.env}", "Set it"
     else:
-        # Outside the service, root finds its credentials where systemd has mounted them.
         path = source.file or Path(
             os.environ.get("CREDENTIALS_DIRECTORY", SERVICE_CREDENTIALS), source.credential or ""
         )
@@ -31,11 +31,11 @@ def fetch(source: SecretSource) -> str:
         try:
             value = path.read_text(encoding="utf-8-sig")
         except OSError as error:
-            raise UsageError(f"{source.place}: cannot read {path}: {error.strerror}. {fix}.") from None
+            raise MissingSecret(f"{source.place}: cannot read {path}: {error.strerror}. {fix}.") from None
         except UnicodeDecodeError:
             raise UsageError(f"{source.place}: {path} is not UTF-8. Save it as UTF-8.") from None
     if not (value := value.strip("\r\n")):
-        raise UsageError(f"{source.place}: {origin} is empty or not set. {fix}.")
+        raise MissingSecret(f"{source.place}: {origin} is empty or not set. {fix}.")
     hide(value)
     return value
 

@@ -66,8 +66,8 @@ class Marking:
         try:
             while not self._failed:
                 if first:
-                    await flow.until(lambda: flow.ripe or self._closing, OVERDUE)
-                    await flow.until(lambda: self._is_full() or flow.wants_marks or flow.holds or self._closing, LINGER)
+                    await flow.until(lambda: flow.ripe or flow.ending or self._closing, OVERDUE)
+                    await flow.until(lambda: self._is_full() or self._is_awaited() or self._closing, LINGER)
                 else:
                     await flow.until(lambda: (flow.proven and self._is_full()) or self._closing)
                 if batch := self._take(unripe=first):
@@ -77,6 +77,10 @@ class Marking:
         except Exception as error:
             self._failed = True
             flow.stop(error)
+
+    def _is_awaited(self) -> bool:
+        flow = self._flow
+        return bool(flow.ripe and (flow.wants_marks or flow.holds))
 
     def _is_full(self) -> bool:
         ripe = self._flow.ripe
@@ -94,7 +98,7 @@ class Marking:
             chunks += [
                 chunk
                 for chunk in flow.window.values()
-                if chunk.unsettled and (self._closing or (chunk.started or overdue) <= overdue)
+                if chunk.unsettled and (flow.ending or self._closing or (chunk.started or overdue) <= overdue)
             ]
         batch = [(chunk, chunk.settled) for chunk in chunks if chunk.settled]
         for chunk in chunks:

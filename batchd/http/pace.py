@@ -1,14 +1,20 @@
 """Finds a pace that a throttling server accepts. The caller supplies the time, and does the waiting."""
 
 import math
+from bisect import bisect_left
+from collections import deque
+
+from batchd.model import PATIENCE
 
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 60.0
 """Seconds, when the server gives no hint. Most limits count by the second."""
-BELOW = 0.93
-"""The share of a refused pace to go on with."""
+BELOW = 0.95
+"""The share of a measured limit to go on with."""
 FIRST_GUESS = 20.0
 """Requests a second. One refusal is too little evidence to go slower than this."""
-FORGET_AFTER = 300
+SURE, ROUGH = 10, 2.5
+"""How long the pace takes to double after a cut, in stretches like the last one, by how well the limit is known."""
+RECENT, FORGET_AFTER = 4, 300
 
 
 class Pace:
@@ -23,16 +29,19 @@ class Pace:
         self._scale = 1.0
         self._accepted = 0
         self._refused_at = self._active_at = -math.inf
+        self._recent: deque[float] = deque()
         self._burst_began, self._burst = 0.0, 0
         """The latest unbroken stretch of sending: when it began, and how many got through."""
-        self._paused = 0.0
-        self._refusals_in_a_row = self._useless_cuts = 0
+        self._busy = self._paused = 0.0
+        self._refusals_in_a_row = 0
+        self._failed_cuts: list[tuple[int, float]] = []
+        """The requests and seconds of each stretch that was refused although we had slowed down."""
 
     @property
     def rate(self) -> float:
         """Requests a second; infinite if nothing is known."""
         growth = (self._accepted / self._scale) ** 3
-        return self._base * 2.0**growth if growth < 12 else math.inf
+        return self._base * 2.0**growth if growth < 8 else math.inf
 
     def accepted(self, sent_at: float, now: float) -> None:
         if sent_at < self._refused_at:
@@ -44,6 +53,9 @@ class Pace:
         self._active_at = now
         self._accepted += 1
         self._burst += 1
+        self._recent.append(now)
+        while self._recent[0] < now - RECENT:
+            self._recent.popleft()
 
     def refused(self, sent_at: float, now: float, hint: float | None, limit: float) -> float:
         """The seconds to pause. `limit` is the configured pace."""
@@ -52,29 +64,46 @@ class Pace:
         doubling = 2.0 ** min(self._refusals_in_a_row, 10)
         pause = min(FIRST_PAUSE * doubling, LONGEST_PAUSE) if hint is None else max(hint, min(0.01 * doubling, 1))
         self._paused += pause
-        rate, busy = min(self.rate, limit), max(0, self._active_at - self._burst_began)
-        sustained = max(self._burst, 1) / (busy + self._paused)
-        if self._refusals_in_a_row:
-            if self._burst >= 5:
-                self._slow_to(min(self._base, sustained), self._paused)
-        elif self.rate == math.inf:
-            self._useless_cuts = 0
-            guess = max(FIRST_GUESS, self._burst / (busy + min(pause, 1)))
-            self._slow_to(min(guess, BELOW * rate), 0)
-        elif rate > 1.02 * self._base:
-            self._useless_cuts = 0
-            self._slow_to(BELOW * rate, 0)
-        elif self._useless_cuts < 2:
-            self._useless_cuts += 1
-            self._slow_to(min(BELOW * rate, sustained), pause)
-        else:  # going slower has not helped, so the refusals are not about our pace
-            self._base = math.inf
+        if not self._refusals_in_a_row:
+            self._busy = now - self._burst_began if self._burst else 0
+            self._cut(min(self.rate, limit), pause)
+        elif self._burst >= 5 and self._paused > 4:  # the limit counts over longer than we have paused
+            sustained = self._burst / (self._busy + self._paused)
+            self._slow_to(min(self._base / BELOW, sustained), _after_pause(self._paused))
         self._refused_at, self._accepted = now, 0
         self._refusals_in_a_row += 1
         return pause
 
-    def _slow_to(self, rate: float, paused: float) -> None:
-        """A cut that rests on a long pause is a severe one, so it is put to the test sooner."""
-        self._base = rate
-        stretches = min(10, 1.5 + 10 / paused) if paused else 10
-        self._scale = max(10, min(stretches * max(self._burst, 5), rate * max(120, 2 * paused)))
+    def _cut(self, rate: float, pause: float) -> None:
+        # Two measures of the limit: one is right if it counts by the second, and the other is never too high.
+        lately = min(rate, len(self._recent) - bisect_left(self._recent, self._active_at - 1))
+        sustained = min(rate, self._burst / (self._busy + pause))
+        if self.rate == math.inf:
+            self._failed_cuts.clear()
+            guess = min(rate, max(FIRST_GUESS, lately, sustained))
+            self._slow_to(guess, ROUGH if lately < 2 * FIRST_GUESS else SURE)
+        elif self.rate > 1.02 * self._base and self._busy > 2 * pause:  # speeding up has found the limit
+            self._failed_cuts.clear()
+            if self._busy > RECENT:  # the last second's count may hold what a token bucket had saved up
+                lately = min(lately, len(self._recent) / RECENT)
+            self._slow_to(max(lately, sustained), ROUGH if rate > 1.5 * self._base else SURE)
+        elif len(self._failed_cuts) < 4:
+            self._failed_cuts.append((self._burst, self._busy + pause))
+            pooled = min(rate, sum(n for n, _ in self._failed_cuts) / sum(time for _, time in self._failed_cuts))
+            if pause > 2:
+                self._slow_to(pooled, _after_pause(pause))
+            elif len(self._failed_cuts) == 1:
+                self._slow_to(max(lately, sustained, rate / 2), SURE)
+            else:
+                self._slow_to(max(pooled, (lately + pooled) / 2), SURE)
+        else:  # going slower has not helped, so the refusals are not about our pace
+            self._base = math.inf
+
+    def _slow_to(self, limit: float, stretches: float) -> None:
+        self._base = max(BELOW * limit, 1 / PATIENCE)
+        self._scale = max(10, min(stretches * max(self._burst, 5), limit * max(120, 2 * self._paused)))
+
+
+def _after_pause(seconds: float) -> float:
+    """A cut that rests on a long pause is a severe one, so it is put to the test sooner."""
+    return min(SURE, 1.5 + 10 / seconds)

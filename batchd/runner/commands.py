@@ -141,7 +141,10 @@ class Commands:
 
     async def _on_disk(self, path: str) -> Config:
         """A trial is of the file as it is now, which a daemon may not have been told to reload."""
-        return await asyncio.to_thread(read, Path(path)) if self.daemon else self.config
+        return await asyncio.to_thread(read, Path(path))
+
+    async def do_check(self, _: Caller, path: str) -> None:
+        await self._on_disk(path)
 
     async def do_dry_run(self, caller: Caller, path: str, job: str, **options: Any) -> dict[str, Any]:
         from batchd.runner import trial

@@ -12,7 +12,7 @@ MYSQL = re.compile(
     r"""(?P<comment>(?:--(?=\s|$)|\#)[^\n]*|/\*.*?\*/)|(?P<string>'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""" + COMMON, re.S
 )
 SQLITE = re.compile(r"""(?P<comment>--[^\n]*|/\*.*?\*/)|(?P<string>'[^']*'|"[^"]*")""" + COMMON, re.S)
-NO_ROWS = "SELECT NULL FROM (SELECT 1) AS nothing WHERE 0"
+NO_ROWS = "SELECT NULL FROM (SELECT 1) AS empty_set WHERE 0"
 
 
 class Token(NamedTuple):

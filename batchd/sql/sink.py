@@ -48,7 +48,7 @@ class SqlSink:
 
     async def check_grants(self, connection: Connection) -> None:
         names = ", ".join(map(quote, self._key))
-        nothing = f"SELECT {', '.join(['NULL'] * len(self._key))} FROM (SELECT 1) AS nothing WHERE 0"
+        nothing = f"SELECT {', '.join(['NULL'] * len(self._key))} FROM (SELECT 1) AS empty_set WHERE 0"
         clause = connection.upsert_clause(self._table, self._key, self._key, None)
         try:
             await connection.execute(f"INSERT INTO {self._table.quoted} ({names}) {nothing} {clause}")
