@@ -60,6 +60,10 @@ class Rejected(BatchdError):
         return [positions[start : start + size] for start in range(0, len(positions), size)]
 
 
+class TooLarge(Rejected):
+    """The message is over `max_bytes`."""
+
+
 def nearest(name: str, valid: Iterable[str]) -> str:
     """The fix for a misspelt name, as a sentence."""
     names = {each.lower(): each for each in sorted(valid)}

@@ -31,6 +31,11 @@ class Page:
     next: Any = None
 
 
+def is_end(cursor: Any) -> bool:
+    """Whether a cursor says that no page follows. 0 is a cursor."""
+    return cursor is None or cursor is False or cursor in ("", [], {})
+
+
 class Vintage(NamedTuple):
     """The circumstances in which a record was read.
 

@@ -20,9 +20,9 @@ from batchd.codec import idempotency_key, to_json
 from batchd.config import settings
 from batchd.config.units import spell
 from batchd.engine.protocols import DELIVERED, Answer, Send, Verdict
-from batchd.errors import BatchdError, Rejected, UsageError, nearest, one_line
+from batchd.errors import BatchdError, ReadLost, Rejected, Unavailable, UsageError, nearest, one_line
 from batchd.logs import frames, log
-from batchd.model import Api, Page, Record, Vintage
+from batchd.model import Api, Page, Record, Vintage, is_end
 from batchd.redaction import excerpt, redact
 from batchd.store.packing import pack, unpack
 
@@ -132,19 +132,25 @@ class PythonSource:
         return datetime.now(self._job.zone)
 
     async def pages(self, cursor: Any, vintage: Vintage, spare: int) -> AsyncGenerator[Page, None]:
-        source, first = self._settings, True
-        while first or cursor is not None:
+        source, before = self._settings, None
+        while before is None or cursor is not None:
             page = await _call(source, self._function, replace(self._context, cursor=_plain(cursor)))
             try:
-                records, cursor, first = _plain(list(page.records)), _plain(page.next), False
+                records, cursor = _plain(list(page.records)), None if is_end(page.next) else _plain(page.next)
                 if not all(type(record) is dict for record in records):
                     raise TypeError("a record is not a dict")
-                to_json(records)
+                content = to_json([records, cursor])
             except (AttributeError, TypeError, Rejected) as error:
                 raise BatchdError(
                     f"{source.place}.python: {source.python} must return batchd.Page(records, next), with a list of"
                     f" dicts of plain data.\n{error}"
                 ) from None
+            if records and content == before:
+                raise ReadLost(
+                    f"{source.place}.python: {source.python} gives the same page and next again. Use context.cursor.",
+                    now=False,
+                )
+            before = content
             yield Page(records, cursor)
 
 
@@ -180,6 +186,8 @@ class PythonSink:
             await _call(self._settings, self._function, unpack(pack(request[0])), request[1])
         except Rejected as error:
             return Answer(Verdict("rejected", f"\n{excerpt(one_line(error))}"), divisible=True)
+        except Unavailable as error:  # the client has used its attempts
+            return Answer(Verdict("retry", str(error)))
         except BatchdError as error:
             return Answer(Verdict("stop", str(error)))
         return Answer(DELIVERED)

@@ -25,7 +25,8 @@ def hide(secret: str | None, *, expires: bool = False) -> None:
     if secret and expires:
         _issued.append(secret)
     elif secret:
-        _configured.update((secret, unquote(secret)))
+        bare = re.sub(r"(?i)^(bearer|basic|token|apikey) +", "", secret.strip()) or secret
+        _configured.update((bare, unquote(bare)))
 
 
 def redact(message: str) -> str:

@@ -47,7 +47,7 @@ async def test_init_writes_a_file_that_works_as_it_stands(batchd, db, api, colum
     assert db.column(f"SELECT COUNT(*) FROM `order` WHERE {marked}") == [5]
     assert api.requests[0].json.items() >= {"group": None, 'a "b"': None, "meta": {"a": 1}}.items()
     assert "password_hash" not in api.requests[0].json
-    assert api.requests[0].raw_path == "/v1/orders?api_key=k-123456&v=2"
+    assert api.requests[0].raw_path == "/v1/orders?v=2&api_key=k-123456"
 
 
 async def test_init_from_sqlite(batchd, api):
@@ -95,13 +95,13 @@ async def test_check_connect_warns_of_scans_slow_guards_and_missing_pages(batchd
     }
     batchd.write(
         source={"query": "SELECT id, COUNT(*) OVER (PARTITION BY email) AS n FROM c WHERE plan = 'free'"},
-        jobs={"pull": batchd.job(source=paged)},
+        jobs={"pull": batchd.job(source=paged, sink={"body": {"m": "{{ record.emial }}"}})},
         apis={"origin": {"base_url": origin.url}},
     )
     warnings = " ".join(
         each["message"] for each in (await batchd.ask("check", "--connect"))["findings"] if each["level"] == "warning"
     )
-    for words in ("scans all of c", "the guard would be slow", "no next page was found"):
+    for words in ("scans all of c", "the guard would be slow", "no next page was found", "body.m: is null"):
         assert words in warnings
     assert len(origin.requests) == 1
 
@@ -203,3 +203,25 @@ async def test_version_help_and_completion(batchd):
     assert "_BATCHD_COMPLETE" in (await batchd("completion", "bash")).out
     batchd.environment |= {"_BATCHD_COMPLETE": "bash_complete", "COMP_WORDS": "batchd run ", "COMP_CWORD": "2"}
     assert (await batchd()).out.split() == ["plain,j"]
+
+
+async def test_log_has_the_requests_of_a_run_that_failed_outright(batchd, db, api):
+    db.customers(3)
+    batchd.write(job={"concurrency": 1})
+    api.script(401)
+    await batchd.run()
+    assert [each["status"] for each in (await batchd.ask("log", 1))["chunks"][0]["requests"]] == [401]
+
+
+async def test_stale_daemon_says_so_and_reload_mends_it(batchd, db, api):
+    db.customers(2)
+    batchd.write()
+    assert "No daemon" in (await batchd("reload")).has(1).err
+    async with batchd.daemon():
+        batchd.write(sink={"path": "/new"})
+        assert "batchd reload" in (await batchd.run("--limit", 1)).err
+        (await batchd("reload")).has(0)
+        assert (await batchd.run()).err == ""
+        batchd.write(sink={"pth": "/new"})
+        assert 'Did you mean "path"?' in (await batchd("reload")).has(2).err
+    assert [each.path for each in api.requests] == ["/contacts", "/new"]

@@ -43,6 +43,12 @@ def read(tmp_path, monkeypatch):
         ("{{ record.email }}", "{{ record.email }", "jobs.contacts.sink.body.email: unexpected '}'"),
         ("{{ record.email }}", "{% if x %}y{% endif %}", "expressions only"),
         ("run.chunks", "run.chunk", 'report[0].subject: run has no field "chunk". Did you mean "chunks"?'),
+        ("{{ record.email }}", "{ record.email }", "needs two braces"),
+        ("record.email", "record.email | shift(day=-1)", "It takes years, months, weeks, days"),
+        ("'PENDING'", "'{{ apiToken }}'", "is not a template"),
+        ('path = "/contacts"\nbody', 'method = "DELETE"\n#', "would carry no data"),
+        ('"/contacts"', '"/{{ record.email | urlencode }}"', "Remove urlencode"),
+        ("batchd@127", "batchd:a/b@127", "write %2F for /"),
         ("CRM_TOKEN", "NO_SUCH", "secrets.apiToken: the environment variable NO_SUCH is empty or not set"),
         ("100/10s", "100 per s", "apis.crm.rate_limit: '100 per s' is not a rate"),
         ("100/10s", "0/s", "is not a rate"),
@@ -96,10 +102,11 @@ def test_value_of_any_type_anywhere_is_accepted_or_explained(read, value):
     assert refused > len(lines) / 2
 
 
-def test_since_refuses_a_limit(read):
+@pytest.mark.parametrize("limit", ["LIMIT 5000", "AND id IN (SELECT * FROM (SELECT id FROM customers LIMIT 9) t)"])
+def test_since_refuses_a_limit(read, limit):
     since = 'key = "id"\nsince = { field = "id", start = 0 }\nparams = ["{{ since }}"]'
     with pytest.raises(UsageError, match="set the job's limit"):
-        read(REFERENCE.replace('key = "id"', since).replace("ORDER BY", "AND id > ? ORDER BY"))
+        read(REFERENCE.replace('key = "id"', since).replace("ORDER BY id LIMIT 5000", f"AND id > ? {limit}"))
 
 
 def test_file_that_is_not_utf8_says_so(read):
@@ -135,4 +142,9 @@ def test_file_and_state_are_found_where_the_docs_say(tmp_path, monkeypatch):
 def test_units():
     assert list(map(units.duration, ["500ms", "1h 30m", "2 Days"])) == [0.5, 5400, 172800]
     assert list(map(units.size, ["10MB", "4GiB", "1.5 kb", 99])) == [10**7, 4 * 2**30, 1500, 99]
-    assert list(map(units.rate, ["100/s", "100 / 10s", "250_000/day"])) == [(100, 1), (100, 10), (250000, 86400)]
+    assert list(map(units.rate, ["100/s", "100 / 10s", "250_000/day", "0.5/s"])) == [
+        (100, 1),
+        (100, 10),
+        (250000, 86400),
+        (1, 2),
+    ]

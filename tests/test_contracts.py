@@ -176,3 +176,13 @@ async def test_connector_that_misbehaves_gets_a_clear_error(batchd, body, words)
     (batchd.directory / "mine.py").write_text(f"import asyncio, batchd\nasync def read(context):\n    {body}\n")
     batchd.write(source={"python": "mine.py:read", "timeout": "200ms"})
     assert words in (await batchd.run()).has(1)["error"]
+
+
+async def test_record_that_keeps_failing_in_a_python_sink_is_deferred(batchd, db, api):
+    db.customers(4)
+    (batchd.directory / "mine.py").write_text(
+        "async def send(records, context):\n    await context.api('crm').post(json=records)\n"
+    )
+    batchd.write(sink={"python": "mine.py:send", "per": "record"}, job={"concurrency": 1}, api={"attempts": 1})
+    api.answer = lambda request: 500 if request.ids == [1] else 200
+    (await batchd.run()).has(3, delivered=3, deferred=1)

@@ -210,3 +210,36 @@ async def test_limit_is_never_exceeded_for_the_sake_of_kept_rows(batchd, db, api
     (await batchd.run()).has(3, rejected=2)
     batchd.write(source={"query": f"{QUERY} LIMIT 3"})
     (await batchd.run()).has(0, delivered=3)
+
+
+@pytest.mark.parametrize(
+    ("due", "delivered"),
+    [("status = 'PENDING'", {"status": "{{ response.state }}"}), ("at IS NULL", {"at": "{{ response.at }}"})],
+)
+async def test_value_from_the_reply_never_takes_an_edited_row_out_of_the_query(batchd, db, api, due, delivered):
+    db.customers(1)
+    db("ALTER TABLE c ADD at DATETIME")
+    db(f"CREATE VIEW due AS SELECT id, plan FROM c WHERE {due}")
+    batchd.write(
+        source={"query": "SELECT * FROM due"}, mark={"delivered": delivered | {"remote_id": "{{ response.id }}"}}
+    )
+    reply = {"state": "SYNCED", "at": "2027-03-01", "id": 901}
+    await (await during_first_request(batchd, api, lambda: db("UPDATE c SET plan = 'pro'"), reply)).wait()
+    assert db.column("SELECT remote_id FROM c") == ["901"]
+    (await batchd.run()).has(0, delivered=1)
+    assert api.requests[-1].json["plan"] == "pro"
+
+
+async def test_mark_that_would_speak_for_several_records_is_refused(batchd, db, api):
+    db.customers(2)
+    source = {"key": "line", "query": "SELECT c.id, c.id * 10 + o.id AS line FROM c, c AS o WHERE c.status = 'PENDING'"}
+    batchd.write(source=source, mark={"key": "id"})
+    assert "several records share a row" in (await batchd.run()).has(2, requests=0)["error"]
+
+
+async def test_mark_that_the_table_refuses_for_every_row_stops_the_run_and_blocks_nothing(batchd, db, api):
+    db.customers(30)
+    db("ALTER TABLE c ADD CHECK (status = 'PENDING' OR id > 10)")
+    batchd.write(job={"chunk_size": 10, "chunk_by_chunk": True})
+    assert "refuses it for every row" in (await batchd.run()).has(1, delivered=10, unmarked=10)["error"]
+    (await batchd.run()).has(3, delivered=30, requests=30)

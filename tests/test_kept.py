@@ -172,3 +172,61 @@ async def test_with_keep_an_outage_risks_only_a_few(batchd, db, api):
     batchd.write(job={"concurrency": 1}, sink={"on_unknown": "keep"})
     api.script(500)
     (await batchd.run()).has(1, unknown=3, due=97)
+
+
+async def test_deferred_row_that_has_left_its_old_query_goes_as_a_fresh_one(batchd, db, api):
+    db.customers(1)
+    db("UPDATE c SET note = 1")
+    source = {
+        "query": "SELECT id FROM c WHERE note = ?",
+        "params": ["{{ run.scheduled_at.day }}"],
+        "only_changed": True,
+    }
+    batchd.write(source=source, mark=False, api={"attempts": 1})
+    api.script(500, 200)
+    (await batchd.run("--at", "2027-03-01")).has(3, deferred=1)
+    db("UPDATE c SET note = 2")
+    (await batchd.run("--at", "2027-03-02")).has(0, delivered=1)
+
+
+@pytest.mark.parametrize("versions", [[1, 2], [2, 1], [1, 2, 1]])
+async def test_deferred_version_never_overtakes_a_later_one(batchd, api, origin, versions):
+    batchd.write(source={"api": "origin", "key": "id"}, apis={"origin": {"base_url": origin.url}}, api={"attempts": 1})
+    origin.script([{"id": 1, "v": 1}], [{"id": 1, "v": each} for each in versions])
+    api.script(500, 200)
+    (await batchd.run()).has(3, deferred=1)
+    (await batchd.run()).has(0)
+    assert api.requests[-1].json["v"] == versions[-1]
+    assert await batchd.kept() == {}
+
+
+async def test_one_message_of_everything_keeps_its_key_and_is_read_afresh_when_rejected(batchd, db, api):
+    db.customers(2)
+    batchd.write(sink={"per": "run"}, api={"attempts": 1})
+    api.script(DROP, 422, 200)
+    (await batchd.run()).has(3, deferred=2)
+    (await batchd.run()).has(3, rejected=2)
+    (await batchd.run()).has(0, delivered=2)
+    assert api.requests[0].key == api.requests[1].key != api.requests[2].key
+
+
+async def test_edit_of_the_file_is_no_edit_of_an_unknown_row(batchd, db, api):
+    db.customers(1)
+    batchd.write(source={"query": QUERY.replace(", plan", "")}, sink={"on_unknown": "keep"})
+    api.script(DROP)
+    await batchd.run()
+    batchd.write(sink={"on_unknown": "keep"})
+    await batchd.run()
+    await batchd.ask("dismiss", "j", "--delivered")
+    (await batchd.run()).has(0, read=0)
+    assert (len(api.requests), db.having("SYNCED")) == (1, [1])
+
+
+async def test_retry_passes_the_filter_and_can_name_a_dismissed_record(batchd, db, api):
+    db.customers(3)
+    batchd.write(job={"filter": "{{ (record.plan | from_json).consent }}"})
+    (await batchd.run()).has(3, rejected=3)
+    db("""UPDATE c SET plan = ELT(id, 'free', '{"consent":false}', '{"consent":true}')""")
+    await batchd.ask("dismiss", "j", "--key", 3)
+    (await batchd("retry", "j", "--json")).has(3, rejected=1, skipped=1, requests=0)
+    (await batchd("retry", "j", "--key", 3, "--json")).has(0, delivered=1)

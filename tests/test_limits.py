@@ -277,3 +277,50 @@ async def test_summary_names_what_limited_the_speed(world, api, latency, cause):
     world.write(100, api=api)
     world.answer = lambda _: asyncio.sleep(latency, 200)
     assert (await world.run())["limited_by"] == cause
+
+
+REMEMBERING = {"python": "connector.py:read", "key": "id", "only_changed": True}
+
+
+@virtual
+async def test_slow_deferred_records_never_block_the_job(world):
+    world.answer = lambda ids: asyncio.sleep(29, 504) if ids[0] % 40 == 1 else 200
+    for count in (2000, 2000, 2005):
+        world.write(count, source=REMEMBERING)
+        while (await world.run())["resumable"]:
+            assert world.loop.now < 86400
+    assert 2005 in world.ids(200)
+
+
+@virtual
+async def test_lasting_outage_fails_every_run(world):
+    world.write(25, source=REMEMBERING)
+    world.answer = lambda _: 503
+    assert [(await world.run())["state"] for _ in range(6)] == ["failed"] * 6
+
+
+PAGED = """
+import batchd
+async def read(context):
+    page = context.cursor or 0
+    return batchd.Page([{"id": page * 50 + n, "pad": str(n) * 200} for n in range(50)], page + 1 if page < 3 else "")
+"""
+
+
+@virtual
+async def test_bad_record_does_not_hold_the_reader_at_the_spool_limit(world):
+    (world.project.directory / "connector.py").write_text(PAGED)
+    world.write(0, daemon={"spool_limit": "10kB"})
+    world.answer = lambda ids: asyncio.sleep(0.2, 500) if ids == [49] else 200
+    run = await world.run()
+    assert (run["delivered"], run["deferred"]) == (199, 1)
+
+
+@virtual
+async def test_one_message_that_was_too_large_can_become_chunks(world):
+    (world.project.directory / "connector.py").write_text(PAGED)
+    world.write(0, sink={"per": "run", "max_bytes": "20kB"})
+    assert 'use per = "chunk"' in (await world.run())["error"]
+    world.write(0, sink={"per": "chunk"})
+    assert (await world.run())["state"] == "succeeded"
+    assert sorted(world.ids(200)) == list(range(200))

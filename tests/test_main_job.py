@@ -188,3 +188,15 @@ async def test_logs_are_json_and_hold_no_record(batchd, db, api):
     assert (events[0]["event"], events[-1]["event"], events[-1]["level"]) == ("run started", "run ended", "error")
     assert "@example.com" in result["error"]
     assert "@example.com" not in result.err
+
+
+async def test_typed_parts_of_a_url_go_as_they_were_typed(batchd, db, api):
+    db.customers(1)
+    path = "/c?id={{ record.id }}&id={{ record.plan }}&q=is%3A{{ record.email }}+x"
+    batchd.write(
+        api={"base_url": f"{api.url}/my v1?f=a&f=b&pretty"}, sink={"path": path, "headers": {"idempotency-key": "mine"}}
+    )
+    await batchd.run()
+    [request] = api.requests
+    assert request.raw_path == "/my%20v1/c?q=is%3Auser1%40example.com+x&id=1&id=free&f=a&f=b&pretty"
+    assert request.headers.getall("Idempotency-Key") == ["mine"]

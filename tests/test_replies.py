@@ -227,3 +227,25 @@ async def test_proxy_and_basic_auth(batchd, db, api):
     assert request.headers["Host"] in target
     assert request.headers["Authorization"] == "Basic bWU6cMOkc3N3b3Jk"
     assert request.headers["Proxy-Authorization"] == "Basic dmlhOnByb3h5LXB3"
+
+
+@pytest.mark.parametrize(
+    ("sink", "body"),
+    [
+        ({}, '{"ok":false,"error":"ungültig"}'.encode("latin-1")),
+        ({}, rb'{"ok":false,"error":"\ud83d"}'),
+        ({}, b'{"success":false,"v":NaN}'),
+        ({"per": "chunk", "results": BY_REF}, b"queue full"),
+        ({"per": "chunk"}, b'[{"success":false,"errors":["no"]}]'),
+    ],
+)
+async def test_failure_in_a_reply_that_is_not_quite_json_is_no_delivery(batchd, db, api, sink, body):
+    db.customers(1)
+    batchd.write(sink=sink)
+    api.script((200, body))
+    (await batchd.run()).has(delivered=0, due=0)
+
+
+def test_half_an_emoji_does_not_spoil_a_page():
+    reply = Reply("", 200, {}, rb'["\ud83d", "\ud83d\ude00", "\\ud83d"]')
+    assert reply.json() == ["\ufffd", "😀", "\\ud83d"]

@@ -33,12 +33,17 @@ async def test_request_reports(batchd, db, api, origin):
     db.customers(1)
     reports = [
         {"url": f"{origin.url}/slack"},
-        {"url": f"{origin.url}/beat", "on": "always", "body": {"n": "{{ run.delivered }}"}},
+        {
+            "url": f"{origin.url}/beat?sig=%2Fa&job={{{{ job }}}}&at={{{{ run.limited_by }}}}",
+            "on": "always",
+            "body": {"n": "{{ run.delivered }}"},
+        },
     ]
     batchd.write(job={"report": reports})
     await batchd.run()
     await batchd.run()
     assert [each.json for each in origin.requests if each.path == "/beat"] == [{"n": 1}, {"n": 0}]
+    assert origin.requests[-1].raw_path == "/beat?sig=%2Fa&job=j&at=the%20source"
     assert [each.json["text"][:24] for each in origin.requests if each.path == "/slack"] == ["j succeeded: 1 delivered"]
 
 
@@ -75,7 +80,9 @@ def test_repeated_problem_is_reported_once_then_its_recovery(on, expected):
     runs += [("failed", "HTTP 401", 0), ("interrupted", "stopped", 0), ("succeeded", None, 0)]
     known, sent = [], ""
     for state, error, delivered in runs:
-        decision = policy.decide(on, {"state": state, "error": error, "reasons": []}, known, delivered=delivered)
+        decision = policy.decide(
+            on, {"state": state, "error": error, "reasons": [], "skipped": 0}, known, delivered=delivered
+        )
         known, sent = decision.known, sent + "-+"[decision.send]
     assert sent == expected
 

@@ -5,6 +5,7 @@ import html
 import json
 from urllib.parse import quote, quote_plus
 
+import pytest
 from aiohttp import ClientSession
 from hypothesis import assume, given
 from hypothesis import strategies as st
@@ -95,3 +96,31 @@ async def test_no_secret_appears_in_any_output_page_metric_or_history(batchd, db
         "hook-path",
     ):
         assert secret not in everything
+
+
+@pytest.mark.parametrize(
+    ("stored", "api_settings"),
+    [
+        ("Bearer sk-live-99 ", {"headers": {"Authorization": "{{ token }}"}}),
+        (
+            '{"user": "me", "key": "sk-live-99"}',
+            {
+                "headers": None,
+                "auth": {
+                    "type": "basic",
+                    "username": "{{ (token | from_json).user }}",
+                    "password": "{{ (token | from_json).key }}",
+                },
+            },
+        ),
+        ("unused", {"headers": None, "auth": {"type": "basic", "username": "sk-live-99"}}),
+        ("unused", {"headers": {"X-Statuspage-Token": "sk-live-99"}}),
+    ],
+)
+async def test_part_of_a_secret_is_masked_too(batchd, db, api, stored, api_settings):
+    db.customers(1)
+    batchd.environment["TOKEN"] = stored
+    batchd.write(api=api_settings)
+    api.script((401, {"error": "Invalid key sk-live-99"}))
+    assert "Invalid key ***" in (await batchd.run())["error"]
+    assert "Invalid key ***" in (await batchd("status")).has(0).out

@@ -43,6 +43,7 @@ async def test_ties_are_each_sent_once_and_a_backfill_leaves_since_alone(batchd,
     db.insert("c (id, at)", [(6, "2026-03-01 09:00:00.123456"), (7, "2025-01-01")])
     (await batchd.run()).has(0, delivered=1, skipped=5)
     db.insert("c (id, at)", [(8, "2026-04-01")])
+    assert "is not a time" in (await batchd.run("--since", "31/12/2030")).has(2)["error"]
     (await batchd.run("--since", "2024-01-01")).has(0, delivered=2)
     assert sorted(api.ids) == list(range(1, 9))
     assert (await batchd.status())["since"] == "2026-03-01T09:00:00.123456"

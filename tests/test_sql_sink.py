@@ -120,3 +120,19 @@ async def test_mistake_is_named_before_anything_is_fetched(batchd, db, api, writ
     write([], **sink)
     assert words in (await batchd.run()).has(2)["error"]
     assert api.requests == []
+
+
+async def test_some_columns_of_a_row_that_exists_are_enough(batchd, db, write):
+    db("CREATE TABLE t (id VARCHAR(9) PRIMARY KEY, name TEXT NOT NULL, score INT, at DATETIME)")
+    db.insert("t (id, name)", [("a", "first"), ("b", "second")])
+    write([{"id": "a", "score": 5}, {"id": "b", "score": None}, {"id": "new", "score": 6}])
+    (await batchd.run()).has(3, delivered=2, rejected=1)
+    assert db("SELECT id, name, score FROM t ORDER BY id") == [("a", "first", 5), ("b", "second", None)]
+
+
+async def test_time_that_is_out_of_range_rejects_only_its_record(batchd, db, write, set_global):
+    set_global("time_zone", "-05:00")
+    db("CREATE TABLE t (id INT PRIMARY KEY, at DATETIME)")
+    write([{"id": n, "at": at} for n, at in enumerate(["0001-01-01T00:00:00Z", 20270301090000, 1803891600])])
+    (await batchd.run()).has(3, delivered=1, rejected=2)
+    assert db("SELECT * FROM t") == [(2, datetime(2027, 3, 1, 4))]

@@ -159,6 +159,7 @@ async def test_query_runs_as_typed(batchd, db, api, named, sql_mode, set_global)
         " SELECT DISTINCT * FROM due ORDER BY id DESC LIMIT 0, 9",
         "(SELECT id FROM c WHERE status = 'PENDING' AND id < 2)"
         " UNION (SELECT id FROM c WHERE status = 'PENDING') LIMIT 5",
+        "SELECT SQL_BUFFER_RESULT id FROM c USE INDEX FOR ORDER BY (PRIMARY) WHERE status = 'PENDING' ORDER BY id",
         "SELECT id, NOW(6) AS read_at, id / 3 AS third FROM c WHERE status = 'PENDING'",
     ],
 )
@@ -248,6 +249,7 @@ async def test_rows_of_any_size_are_read_and_one_over_the_limit_is_rejected(batc
             2,
             'jobs.j.sink.body.m: the query has no column "emial". Did you mean "email"?',
         ),
+        ({"sink": {"headers": {"X": "{{ run.scheduled_at | start_of('dya') }}"}}}, 2, "start_of takes one of"),
         ({"source": {"key": "idd"}}, 2, 'jobs.j.source.key: the query has no column "idd". Did you mean "id"?'),
         ({"source": {"query": QUERY.replace("status", "staus")}}, 2, 'Did you mean "status"?'),
         (

@@ -47,6 +47,8 @@ SCOPE = {
         ("{{ r.no | upper }}", None),
         ("{{ r.no | default('d') }}", "d"),
         ("{{ 1 if false }}", None),
+        ("{{ [r.no, true, at] | join('|') }} {{ '%s%d' | format(r.no, 2) }}", "|true|2027-04-05T00:30:00+10:00 2"),
+        ("{{ '0E-8' | decimal | trim }} {{ '2.665' | decimal | round(2) }} {{ 'x' | int(7) }}", "0.00000000 2.67 7"),
         ("{{ r.n * 1.1 }}", Decimal("1.210")),
         ("{{ r.items | map('string') }}", ["1", "2"]),
         ("{{ (r.json | from_json).a }}", Decimal("1.10")),
@@ -66,6 +68,11 @@ SCOPE = {
 )
 def test_template(source, expected):
     assert Template("t", source).render(SCOPE) == expected
+
+
+def test_text_that_is_no_number_is_not_zero():
+    with pytest.raises(Rejected):
+        Template("t", "{{ '12,50' | float }}").render({})
 
 
 def test_fields_that_a_template_uses():

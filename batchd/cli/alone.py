@@ -17,7 +17,7 @@ from batchd.runner import config
 from batchd.runner.commands import Commands
 from batchd.store import Store, directory
 
-STATE_ONLY = ("status", "runs", "log", "failures", "pause", "resume")
+STATE_ONLY = ("status", "runs", "log", "failures", "pause", "resume", "reload")
 
 
 class Taken(Exception):

@@ -33,7 +33,12 @@ def check_file(path: Path, *, connect: bool, test_mail: str | None) -> tuple[lis
         call(path, "check", path=str(path))
         settings = config.read(path, to_run=False).settings
     tried = call(path, "probe", path=str(path), test_mail=test_mail) if connect else []
-    found = [{"level": "ok", "message": f"{path} is valid, with {plural(len(settings.jobs), 'job')}."}]
+    found = [
+        {
+            "level": "ok" if settings.jobs else "warning",
+            "message": f"{path} is valid, with {plural(len(settings.jobs), 'job')}.",
+        }
+    ]
     found += [finding for finding in tried if "job" not in finding]
     for name, job in settings.jobs.items():
         if job.schedule and job.enabled:

@@ -6,7 +6,7 @@ import re
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
-from urllib.parse import SplitResult, parse_qsl, unquote
+from urllib.parse import SplitResult, unquote, unquote_plus
 
 from jinja2 import Environment, StrictUndefined
 
@@ -26,11 +26,13 @@ def _key(name: str) -> str:
 
 
 def render(name: str, **values: Any) -> str:
-    """The files that batchd writes are full of {{ }}, so their own templates use << >> and lines that start with %."""
+    """The files that batchd writes are full of {{ }}, so their own templates use << >> and <% %>."""
     jinja = Environment(
         variable_start_string="<<",
         variable_end_string=">>",
-        line_statement_prefix="%",
+        block_start_string="<%",
+        block_end_string="%>",
+        trim_blocks=True,
         undefined=StrictUndefined,
         keep_trailing_newline=True,
     )
@@ -84,20 +86,27 @@ def _create(path: Path, content: str, mode: int) -> None:
 
 def _api(url: SplitResult, secrets: dict[str, str]) -> dict[str, Any]:
     """Credentials in the URL are added to `secrets`."""
-    params = {}
-    for name, value in parse_qsl(url.query, keep_blank_values=True):
-        params[name] = value
+    params, rest, auth = {}, [], {}
+    for pair in filter(None, url.query.split("&")):
+        name, _, value = map(unquote_plus, pair.partition("="))
         if value and SENSITIVE.search(name):
             secrets[secret := "api_" + re.sub(r"\W", "_", name.lower()).removeprefix("api_")] = value
             params[name] = f"{{{{ {secret} }}}}"
+        else:
+            rest.append(pair)
     if url.password:
         secrets["api_password"] = unquote(url.password)
+        auth = {"type": "basic", "username": unquote(url.username or ""), "password": "{{ api_password }}"}
+    elif url.username:
+        secrets["api_login"] = unquote(url.username)
+        auth = {"type": "basic", "username": "{{ api_login }}"}
+    path = (url.path or "/") + (f"?{'&'.join(rest)}" if rest else "")
     base = without_login(url, keep_user=False)._replace(path="", query="").geturl()
     return {
         "base_url": base,
-        "path": url.path or "/",
+        "path": path,
         "params": params,
-        "username": url.password and unquote(url.username or ""),
+        "auth": auth,
     }
 
 
@@ -121,7 +130,13 @@ async def _read_table(login: Login, name: str) -> dict[str, Any]:
                 pass
             return quote(word)
 
-        names = [column.name for column in table.columns.values() if not status or column.name != status.column]
+        names = [column.name for column in table.columns.values()]
+        if status:  # it and its kin, such as synced_at, are about the sending, and not the record
+            names = [
+                each
+                for each in names
+                if each.lower() in key or not (each == status.column or guess.ABOUT_SENDING.search(each))
+            ]
         private = [each for each in names if PRIVATE.search(each) and each.lower() not in key]
         sent, key_names = [each for each in names if each not in private], [table.columns[each].name for each in key]
         words = {each: await sql(each) for each in (*names, *parts_of(name), *(status[:1] if status else ()))}

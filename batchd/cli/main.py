@@ -24,7 +24,7 @@ from batchd.cli.options import (
 from batchd.cli.output import JsonList, say, show_json
 from batchd.cli.progress import Progress
 from batchd.codec import to_json
-from batchd.errors import BatchdError
+from batchd.errors import BatchdError, UsageError
 from batchd.redaction import redact
 from batchd.report.text import describe, plural
 
@@ -59,9 +59,11 @@ def show(result: Any, for_people: Callable[[Any], None]) -> None:
 def run_with_progress(name: str, **arguments: Any) -> None:
     with Progress(lines=not wants_json()) as progress:
         result = call(config_path(), name, progress, **arguments)
-    show(result["run"], lambda run: say(describe(run)))
-    if result["exit_code"] == 2 and (wants_json() or not sys.stdout.isatty()):
+    if result["exit_code"] == UsageError.exit_code:
+        show(result["run"], lambda _: None)
         say(result["run"]["error"], err=True)
+    else:
+        show(result["run"], lambda run: say(describe(run) if run["id"] else f"{run['job']} keeps no records."))
     sys.exit(result["exit_code"])
 
 
@@ -143,6 +145,12 @@ def serve() -> None:
     asyncio.run(serve(config_path()))
 
 
+@command("reload", "reload")
+def reload() -> None:
+    """Make the daemon read its file again, as SIGHUP does, and say how that went."""
+    show(call(config_path(), "reload"), lambda _: say("Reloaded."))
+
+
 @command("next", "next contacts", "next contacts --from 2027-10-02 --count 3 --json")
 @job_argument
 @click.option("--from", "start", metavar="TIME", help="List the times after this one. Default: now.")
@@ -211,7 +219,7 @@ def retry(job: str, keys: tuple[str, ...]) -> None:
 @key_option
 @click.option("--delivered", is_flag=True, help="They did arrive: mark them so.")
 def dismiss(job: str, keys: tuple[str, ...], delivered: bool) -> None:
-    """Give kept records up, until they change."""
+    """Give kept records up, until they change or `retry --key` names them."""
     result = call(config_path(), "dismiss", job=job, keys=list(keys), delivered=delivered)
     show(
         result,
@@ -230,7 +238,9 @@ def pause(job: str) -> None:
 @job_argument
 def resume(job: str) -> None:
     """Release a paused job."""
-    show(call(config_path(), "resume", job=job), lambda _: say(f"{job} is released."))
+    result = call(config_path(), "resume", job=job)
+    rest = f" A daemon goes on with a scheduled run; for any other: batchd run {job}" if result["unfinished"] else ""
+    show(result, lambda _: say(f"{job} is released.{rest}"))
 
 
 @command("reset", "reset orders")

@@ -30,7 +30,10 @@ class Progress:
         if self._bar:
             self._bar.stop()
 
-    def __call__(self, _: str, run: dict[str, Any]) -> None:
+    def __call__(self, kind: str, value: Any) -> None:
+        say(value, err=True) if kind == "notice" else self._show(value)
+
+    def _show(self, run: dict[str, Any]) -> None:
         seconds, done = float(run["seconds"]), run["read"] - run["due"]
         self._began = seconds if self._began is None else self._began
         self._samples.append((seconds, done))

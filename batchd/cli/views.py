@@ -25,6 +25,8 @@ def status(result: dict[str, Any]) -> None:
     if reload:
         outcome = "worked." if reload["ok"] else f"failed, so the old settings are live:\n{reload['error']}"
         say(f"The reload of {when(reload['at'])} {outcome}")
+    if result["file_changed"] and not (reload and reload["error"]):
+        say("The file has changed since the daemon loaded it. To use it: batchd reload")
     say()
     rows = []
     for job in jobs:
@@ -69,7 +71,7 @@ def runs(result: list[dict[str, Any]]) -> None:
 def log(result: dict[str, Any]) -> None:
     say(text.describe(result["run"]))
     for chunk in result["chunks"]:
-        outcomes = ", ".join(f"{count:,} {name}" for name, count in chunk["outcomes"].items())
+        outcomes = ", ".join(f"{count:,} {name}" for name, count in chunk["outcomes"].items()) or "unfinished"
         say(f"\nChunk {chunk['chunk']}: {outcomes}, in {spell(float(chunk['seconds']))}")
         rows = [
             [

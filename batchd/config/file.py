@@ -39,7 +39,7 @@ def read(path: Path) -> dict[str, Any]:
 
 def _hint(error: str) -> str:
     if re.search("Invalid value|Expected newline|Invalid initial", error):
-        return 'Text, durations and templates need straight quotes, as in timeout = "30s".'
+        return 'Text, durations and templates need straight quotes and plain spaces, as in timeout = "30s".'
     if "Unescaped" in error or "Invalid hex" in error:
         return "Put text with backslashes in 'single quotes'."
     return "Mend that line."

@@ -3,10 +3,11 @@
 import base64
 import calendar
 import hashlib
+import re
 import uuid
 from collections.abc import Callable
 from datetime import UTC, date, datetime, timedelta
-from decimal import Decimal
+from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_UP, Context, Decimal
 from functools import wraps
 from typing import Any
 
@@ -35,16 +36,26 @@ def epoch(value: Any, unit: str = "s") -> int:
     return (at.replace(tzinfo=at.tzinfo or UTC) - EPOCH) // EPOCH_UNITS[unit]
 
 
-def shift(value: Any, *, years: int = 0, months: int = 0, weeks: int = 0, days: int = 0, **clock: float) -> date:
+def shift(
+    value: Any,
+    *,
+    years: int = 0,
+    months: int = 0,
+    weeks: int = 0,
+    days: int = 0,
+    hours: float = 0,
+    minutes: float = 0,
+    seconds: float = 0,
+) -> date:
     """Days and longer move the calendar, and keep the time of day. Hours and shorter are elapsed time."""
-    at = moment(value)
+    at, elapsed = moment(value), timedelta(hours=hours, minutes=minutes, seconds=seconds)
     year, month = divmod((at.year + years) * 12 + at.month - 1 + months, 12)
     if years or months or weeks or days:
         at = at.replace(year, month + 1, min(at.day, calendar.monthrange(year, month + 1)[1]))
         at += timedelta(weeks=weeks, days=days)
     if at.tzinfo:
-        return (at.astimezone(UTC) + timedelta(**clock)).astimezone(at.tzinfo)
-    return at.date() if type(value) is date and not clock else at + timedelta(**clock)
+        return (at.astimezone(UTC) + elapsed).astimezone(at.tzinfo)
+    return at.date() if type(value) is date and not elapsed else at + elapsed
 
 
 def start_of(value: Any, unit: str) -> date:
@@ -78,9 +89,41 @@ def _keeping_null(function: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-_ON_VALUES: dict[str, Any] = {
-    name: function for name, function in JINJA.items() if name not in ("map", "select", "reject", "selectattr")
-} | {
+def _on_text(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Jinja would use Python's spelling of a value: None, True, 0E-8."""
+    at = 1 if hasattr(function, "jinja_pass_arg") else 0
+    return wraps(function)(lambda *args, **kwargs: function(*args[:at], text(args[at]), *args[at + 1 :], **kwargs))
+
+
+def _join(values: Any, between: str = "", attribute: str | None = None) -> str:
+    return between.join(text(value.get(attribute) if attribute else value) for value in values)
+
+
+def _format(form: str, *values: Any) -> str:
+    return form % tuple(value if type(value) in (int, float, Decimal) else text(value) for value in values)
+
+
+def _number(convert: Callable[[Decimal], Any]) -> Callable[..., Any]:
+    """Jinja's `int` and `float` make 0 of whatever they cannot read."""
+
+    def number(value: Any, default: Any = OMIT) -> Any:
+        try:
+            return convert(Decimal(int(value) if isinstance(value, bool) else text(value)))
+        except (ArithmeticError, ValueError):
+            if default is OMIT:
+                raise ValueError("a value is not a number") from None
+            return default
+
+    return number
+
+
+def _round(value: Any, precision: int = 0, method: str = "common") -> Decimal:
+    """Halves go away from zero, as in SQL."""
+    mode = {"common": ROUND_HALF_UP, "ceil": ROUND_CEILING, "floor": ROUND_FLOOR}[method]
+    return Decimal(text(value)).quantize(Decimal(1).scaleb(-precision), mode, Context(prec=100))
+
+
+OWN: dict[str, Callable[..., Any]] = {
     "from_json": lambda value: from_json(value) if isinstance(value, str | bytes) else value,
     "hex": lambda value: format(value, "x") if type(value) is int else _bytes(value).hex(),
     "uuid": _uuid,
@@ -91,8 +134,31 @@ _ON_VALUES: dict[str, Any] = {
     "shift": shift,
     "start_of": start_of,
     "string": text,
-    "decimal": lambda value: Decimal(text(value)),
+    "join": _join,
+    "format": _format,
+    "int": _number(int),
+    "float": _number(float),
+    "decimal": _number(Decimal),
+    "round": _round,
 }
+_TEXTUAL = (
+    "upper",
+    "lower",
+    "title",
+    "capitalize",
+    "trim",
+    "replace",
+    "truncate",
+    "center",
+    "escape",
+    "e",
+    "striptags",
+)
+_ON_VALUES = (
+    {name: function for name, function in JINJA.items() if not re.match("map|select|reject", name)}
+    | {name: _on_text(JINJA[name]) for name in _TEXTUAL}
+    | OWN
+)
 FILTERS: dict[str, Any] = (
     JINJA
     | {name: _keeping_null(function) for name, function in _ON_VALUES.items()}

@@ -27,13 +27,17 @@ def _string(value: Any) -> str:
     return value
 
 
-def _text(value: Any, place: Place, *, quoted: bool = False) -> str:
-    """Text that may use vars and secrets, and is fixed when the file is read."""
-    if "{{" not in _string(value):
-        return str(value)
+def _constant(value: Any, place: Place, *, quoted: bool = False) -> Any:
+    """A value that may use vars and secrets, and is fixed when the file is read."""
     template = Template(place.path, value, quoted=quoted)
     template.check_variables(place.scope)
-    return text(template.render(place.scope))
+    if any(place.scope.get(name) == UNREAD for name in template.variables):
+        return UNREAD
+    return template.render(place.scope) if "{{" in str(value) else value
+
+
+def _text(value: Any, place: Place, *, quoted: bool = False) -> str:
+    return text(_constant(_string(value), place, quoted=quoted))
 
 
 def _secret(value: Any, place: Place) -> str:
@@ -47,20 +51,21 @@ def _file(value: Any, place: Place) -> Path:
 
 def _url(*schemes: str) -> Parse:
     def parse(value: Any, place: Place) -> SplitResult:
-        login, at, rest = _string(value).strip().rpartition("@")
-        encode = not login.startswith("{{")
-        typed = _text(login, place, quoted=encode) + at + _text(rest, place)
-        if typed == UNREAD or f"{UNREAD}/" in typed:
+        match = re.fullmatch(r"(\w+://[^/]*@)?(.*)", _string(value).strip(), re.DOTALL)
+        assert match
+        typed = _text(match[1] or "", place, quoted=True) + _text(match[2], place)
+        if UNREAD in typed:
             typed = f"{schemes[0]}://{UNREAD}/"
-        fix = f'Write it like "{schemes[0]}://host:port/path", and percent-encode any / ? # or @ in a password.'
+        if not typed.lower().startswith(tuple(f"{scheme}://" for scheme in schemes)):
+            raise ValueError(f"is not a URL. It must start with {' or '.join(f'{each}://' for each in schemes)}.")
         try:
             url = urlsplit(typed)
-            if url.scheme not in schemes or url.port == 0 or not (url.hostname or url.path) or url.fragment:
-                raise ValueError
-            if not url.hostname and url.scheme.startswith(("http", "smtp")):
+            if url.port == 0 or url.fragment or not (url.hostname or (url.path and "sqlite" in schemes)):
                 raise ValueError
         except ValueError:
-            raise ValueError(f"is not a URL that starts with {' or '.join(schemes)}. {fix}") from None
+            raise ValueError(
+                "has no valid host and port. In a password, write %2F for /, %3F for ?, %23 for # and %40 for @."
+            ) from None
         hide(url.password)
         return url
 
@@ -111,6 +116,7 @@ def _listen(value: Any, place: Place) -> tuple[str, int]:
 UNREAD = "unread.secret.invalid"
 """Stands for each secret when a command does not need them."""
 
+Constant = Annotated[Any, Parse(_constant, {})]
 Text = Annotated[str, Parse(_text)]
 Secret = Annotated[str, Parse(_secret)]
 File = Annotated[Path, Parse(_file)]

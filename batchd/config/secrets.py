@@ -2,19 +2,21 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import parse_qsl
 
+from batchd.codec import from_json
 from batchd.config.settings import SecretSource, Settings, templates
 from batchd.errors import MissingSecret, UsageError
-from batchd.redaction import hide
+from batchd.redaction import SHORT, hide
 
 SERVICE_CREDENTIALS = "/run/credentials/batchd.service"
 """Where root finds them from outside the service."""
 SENSITIVE = re.compile(
     r"authorization|cookie|passw|secret|signature|(^|[-_]|api|access|auth|hapi)(key|token)$", re.IGNORECASE
 )
-NOT_SENSITIVE = re.compile(r"idempotency|page|next|sort|continuation", re.IGNORECASE)
+NOT_SENSITIVE = re.compile(r"(^|[-_])(idempotency|page|next|sort|continuation)", re.IGNORECASE)
 
 
 def fetch(source: SecretSource) -> str:
@@ -37,6 +39,10 @@ def fetch(source: SecretSource) -> str:
     if not (value := value.strip("\r\n")):
         raise MissingSecret(f"{source.place}: {origin} is empty or not set. {fix}.")
     hide(value)
+    with suppress(ValueError):
+        if isinstance(fields := from_json(value), dict):  # a file of credentials, which templates take apart
+            for each in fields.values():
+                hide(each if isinstance(each, str) and len(each) >= SHORT else None)
     return value
 
 
@@ -46,10 +52,13 @@ def hide_typed_credentials(settings: Settings) -> None:
     pairs = [pair for api in tables for pair in parse_qsl(api.base_url.query)] + list(settings.vars.items())
     for table in (*tables, *tables_of_jobs):
         for template in templates(table):
-            if template.place.endswith((".headers", ".params")) and isinstance(template.source, dict):
+            if template.place.endswith((".headers", ".params", ".body")) and isinstance(template.source, dict):
                 pairs += template.source.items()
             elif template.place.endswith(".path"):
                 pairs += parse_qsl(template.source.partition("?")[2])
     for name, value in pairs:
         if SENSITIVE.search(name) and not NOT_SENSITIVE.search(name) and isinstance(value, str) and "{{" not in value:
-            hide(re.sub(r"(?i)^(bearer|basic|token) +", "", value))
+            hide(value)
+    for api in tables:
+        if api.auth and not api.auth.password:  # some APIs take their key as the user name
+            hide(api.auth.username)

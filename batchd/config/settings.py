@@ -9,6 +9,7 @@ from msgspec import field
 
 from batchd.config.convert import Table
 from batchd.config.kinds import (
+    Constant,
     Cron,
     DatabaseUrl,
     Duration,
@@ -108,7 +109,7 @@ class Smtp(Table, frozen=True, kw_only=True):
 
 class Since(Table, frozen=True, kw_only=True):
     field: Doc[str, "the field that grows when a record changes."]
-    start: Doc[Any, "the value for the first run."] = None
+    start: Doc[Constant | None, "the value for the first run."] = None
     overlap: Doc[Overlap, "how far to look back, for late commits; seconds, or units of a numeric field."] = 600
 
 
@@ -172,6 +173,10 @@ class HttpSink(Table, frozen=True, kw_only=True):
     idempotency_header: Doc[HeaderName, "the header that carries the idempotency key, or false."] = "Idempotency-Key"
     on_unknown: Doc[Literal["resend", "keep"], "what to do when a request may have arrived."] = "resend"
 
+    @property
+    def bodiless(self) -> bool:
+        return not self.body and (self.method in ("GET", "HEAD") or (self.method == "DELETE" and self.per == "record"))
+
 
 class SqlSink(Table, frozen=True, kw_only=True):
     database: Doc[str, "the name of a [databases] table."]
@@ -199,7 +204,7 @@ class Mark(Table, frozen=True, kw_only=True):
 class Report(Table, frozen=True, kw_only=True):
     to: Doc[Value | None, "the recipients of a mail."] = None
     subject: Doc[Value | None, "the mail's subject."] = None
-    url: Doc[HttpUrl | None, "where to POST, in place of a mail."] = None
+    url: Doc[Value | None, "where to POST, in place of a mail."] = None
     headers: Doc[Headers | None, "the request's headers."] = None
     body: Doc[Value | None, "by default the run's summary."] = None
     on: Doc[Literal["work", "always", "problem", "success"], "which runs are reported."] = "work"

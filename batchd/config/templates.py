@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
+from inspect import signature
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateSyntaxError, nodes
 
 from batchd.config import expressions
 from batchd.config.expressions import JINJA
-from batchd.config.filters import FILTERS
+from batchd.config.filters import FILTERS, OWN
 from batchd.errors import Rejected, UsageError, nearest
 from batchd.model import Scope
 
@@ -50,6 +51,10 @@ class Template:
     def entries(self) -> dict[str, "Template"]:
         """The parts of a table, each as a template of its own."""
         return {name: Template(f"{self.place}.{name}", value) for name, value in self.source.items()}
+
+    def leaves(self) -> list["Template"]:
+        """Each string with an expression in it, as a template of its own."""
+        return [Template(place, string) for place, string in _strings(self.place, self.source) if "{{" in string]
 
     def only(self, names: Collection[str]) -> "Template":
         return Template(self.place, {name: value for name, value in self.source.items() if name in names})
@@ -99,12 +104,16 @@ def _strings(place: str, value: Any) -> Iterator[tuple[str, str]]:
 def _uses(place: str, string: str) -> Iterator[Use]:
     if re.search(r"\{%-?\s*(if|for|set)\s", string):
         raise UsageError(f"{place}: templates take expressions only. Write {{{{ a if test else b }}}}, or use filters.")
+    if single := re.search(r"(?<!\{)\{\s*((?:record|response|item|run)\.[\w.]+)\s*\}(?!\})", string):
+        raise UsageError(f"{place}: would be sent as it is. An expression needs two braces: {{{{ {single[1]} }}}}.")
     if "{{" in string:
         try:
             for piece in expressions.pieces(string):
                 yield from _uses_in(place, piece)
         except TemplateSyntaxError as error:
-            raise UsageError(f"{place}: {error.message} Write an expression between {{{{ and }}}}.") from None
+            raise UsageError(
+                f"{place}: {str(error.message).rstrip('.')}. Write an expression between {{{{ and }}}}."
+            ) from None
 
 
 def _uses_in(place: str, node: nodes.Node) -> Iterator[Use]:
@@ -124,6 +133,12 @@ def _uses_in(place: str, node: nodes.Node) -> Iterator[Use]:
             yield Use(place, name, None)
         case nodes.Filter(name=name) if name not in FILTERS:
             raise UsageError(f'{place}: there is no filter "{name}". {nearest(name, FILTERS)}')
+        case nodes.Filter(name=name) if name in OWN:
+            try:
+                signature(OWN[name]).bind(None, *node.args, **{str(each.key): None for each in node.kwargs})
+            except TypeError as error:
+                takes = ", ".join(list(signature(OWN[name]).parameters)[1:]) or "nothing"
+                raise UsageError(f"{place}: {name}: {error}. It takes {takes}.") from None
         case nodes.Test(name=name) if name not in JINJA.tests:
             raise UsageError(f'{place}: there is no test "{name}". {nearest(name, JINJA.tests)}')
     for child in node.iter_child_nodes():

@@ -16,6 +16,7 @@ SECONDS = {
         "h hr hour hours": 3600,
         "d day days": 86400,
         "w week weeks": 7 * 86400,
+        "month": 31 * 86400,
     }.items()
     for name in names.split()
 }
@@ -54,11 +55,12 @@ def size(value: Any) -> int:
 
 
 def rate(value: Any) -> Rate:
-    match = re.fullmatch(rf"(\d[\d_]*)\s*/\s*({NUMBER})?\s*([a-z]+)", str(value).strip().lower())
+    match = re.fullmatch(rf"({NUMBER})\s*/\s*({NUMBER})?\s*([a-z]+)", str(value).strip().lower().replace("_", ""))
     if match and match[3] in SECONDS:
-        result = Rate(int(match[1]), float(match[2] or 1) * SECONDS[match[3]])
-        if all(result):
-            return result
+        requests, seconds = float(match[1]), float(match[2] or 1) * SECONDS[match[3]]
+        if requests and seconds:
+            whole = max(1, int(requests))  # "0.5/s" is one in two seconds
+            return Rate(whole, seconds * whole / requests)
     raise ValueError(f'{value!r} is not a rate. Write it like "100/s", "100/10s", "600/min" or "250000/day".')
 
 

@@ -97,7 +97,13 @@ def _api(file: Settings, api: Api) -> None:
 
 def _auth(auth: Auth) -> None:
     basic, oauth2 = ("username", "password"), ("token_url", "client_id", "client_secret", "scope", "refresh_token")
-    required = basic[:1] if auth.type == "basic" else oauth2[:2] if auth.refresh_token else oauth2[:3]
+    required = (
+        (() if auth.password else basic[:1])
+        if auth.type == "basic"
+        else oauth2[:2]
+        if auth.refresh_token
+        else oauth2[:3]
+    )
     for key in required:
         _need(getattr(auth, key), auth, key, f"is missing. {auth.type} auth needs it.")
     for key in (*oauth2, "params") if auth.type == "basic" else basic:
@@ -117,6 +123,8 @@ def _job(file: Settings, job: Job) -> None:
     for end in (job.source, job.sink):
         for path in templates(end, "path") if isinstance(end, HttpSource | HttpSink) else ():
             _need("://" not in path.source.split("?")[0], end, "path", "is added to base_url. Leave the host out.")
+        for key in ("path", "params"):
+            _need("urlencode" not in repr(getattr(end, key, "")), end, key, "is encoded by batchd. Remove urlencode.")
     if isinstance(job.sink, HttpSink):
         _http_sink(file, job, job.sink, since)
     elif isinstance(job.sink, SqlSink):
@@ -141,6 +149,15 @@ def _source(file: Settings, job: Job, since: set[str]) -> None:
         _need(since <= _uses(source), source, "since", "has no effect until the source's params use {{ since }}.")
     if isinstance(source, SqlSource):
         _variables(file, source, since)
+        named = {*re.findall(r"\{\{\s*(\w+)", source.query)} & {*file.scope, "since", "run", "job"}
+        bare = re.search(r"[\s=(]\{\{", re.sub(r"'[^']*'", "", source.query))
+        _need(
+            not (named or bare),
+            source,
+            "query",
+            'is not a template. Write :name, with params = { name = "{{ value }}" }.',
+        )
+        _need("or_omit" not in repr(source.params), source, "params", "cannot leave a value out. Remove or_omit.")
         _need(
             job.mark or since or source.only_changed is not None,
             source,
@@ -170,10 +187,22 @@ def _http_sink(file: Settings, job: Job, sink: HttpSink, since: set[str]) -> Non
         _variables(file, sink, {"record", *shared})
         _need(not sink.body or "record" in _uses(sink), sink, "body", "would be the same for all. Use {{ record }}.")
     else:
-        _need("record" not in _uses(sink, *REQUEST), sink, "each", "is where {{ record }} belongs in a bulk message.")
+        _need(
+            "record" not in _uses(sink, *REQUEST),
+            sink,
+            "each",
+            "is where {{ record }} belongs in a bulk message. Rename body to each.",
+        )
         _variables(file, sink, {"records", *shared}, *REQUEST)
         _variables(file, sink, {"record", *shared}, "each")
         _need(not sink.body or "records" in _uses(sink), sink, "body", "would carry no data. Use {{ records }} in it.")
+    carries = not sink.bodiless or {"record", "records"} & _uses(sink, *REQUEST)
+    _need(
+        carries,
+        sink,
+        "method",
+        f"a {sink.method} has no body, so it would carry no data. Use the record in path or params.",
+    )
     if sink.format == "form" and sink.per != "record":
         _need(sink.body, sink, "body", 'is missing. A form needs field names, as in { items = "{{ records }}" }.')
     for results in sink.results:

@@ -30,7 +30,7 @@ class Scheduler:
 
     def refresh(self, name: str | None = None) -> None:
         """The settings have changed, or one job was paused or resumed, or the runner is stopping."""
-        for each in self._runner.config.settings.jobs.keys() - self._timetables.keys():
+        for each in () if self._runner.stopping else self._runner.config.settings.jobs.keys() - self._timetables.keys():
             self._timetables[each] = _Timetable(each, self._runner, self._clock)
             self._tasks.create_task(self._keep(each))
         for each, timetable in self._timetables.items():

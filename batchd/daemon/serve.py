@@ -7,6 +7,7 @@ import time
 from contextlib import AsyncExitStack
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from batchd import __version__, logs
 from batchd.daemon import control, systemd
@@ -72,21 +73,22 @@ async def _own(state_dir: Path) -> int:
 class Daemon:
     def __init__(self, commands: Commands, web: Web) -> None:
         self._commands, self._runner, self._web = commands, commands.runner, web
+        self._tasks, self._reloading = asyncio.TaskGroup(), asyncio.Lock()
+        self._scheduler = Scheduler(self._runner, self._tasks)
         self._runner.on_change = lambda: systemd.notify(STATUS=self._status())
 
     async def live(self, stop: asyncio.Event, wake: asyncio.Event) -> None:
         """`wake` without `stop` means reload. Signals that come during a reload make one more."""
-        runner = self._runner
-        async with asyncio.TaskGroup() as tasks:
-            watchdog, scheduler = tasks.create_task(systemd.feed_watchdog()), Scheduler(runner, tasks)
-            self._commands.on_release = scheduler.refresh
+        runner, scheduler = self._runner, self._scheduler
+        async with self._tasks:
+            watchdog = self._tasks.create_task(systemd.feed_watchdog())
+            self._commands.on_release, self._commands.reload = scheduler.refresh, self._reload
             scheduler.refresh()
             log.info("daemon started", version=__version__, jobs=len(runner.config.settings.jobs))
             systemd.notify(READY=1, STATUS=self._status())
             while await wake.wait() and not stop.is_set():
                 wake.clear()
                 await self._reload()
-                scheduler.refresh()
             log.info("daemon stopping", running=list(runner.claims))
             seconds = runner.config.settings.daemon.stop_timeout
             systemd.notify(STOPPING=1, EXTEND_TIMEOUT_USEC=int((seconds + 10) * 1e6))
@@ -98,7 +100,11 @@ class Daemon:
             watchdog.cancel()
         log.info("daemon stopped")
 
-    async def _reload(self) -> None:
+    async def _reload(self) -> dict[str, Any]:
+        async with self._reloading:
+            return await self._try_reload()
+
+    async def _try_reload(self) -> dict[str, Any]:
         systemd.notify(RELOADING=1, MONOTONIC_USEC=time.monotonic_ns() // 1000)
         old, error = self._runner.config.settings, None
         try:
@@ -111,10 +117,12 @@ class Daemon:
             log.error("reload failed", error=headline(error), kept="the old settings")
         else:
             self._runner.configure(new)
+            self._scheduler.refresh()
             logs.configure(new.settings.daemon.log_format, new.settings.daemon.log_level)
             log.info("reloaded", jobs=len(new.settings.jobs))
         self._commands.last_reload = {"ok": not error, "at": _now(), "error": error}
         systemd.notify(READY=1, STATUS=self._status())
+        return self._commands.last_reload
 
     def _status(self) -> str:
         running, reload = ", ".join(list(self._runner.claims)[:5]), self._commands.last_reload

@@ -64,20 +64,20 @@ class Admission:
         wanting = wanted(flow, records, flow.run.vintage)
         if None in values:
             self._note_missing_keys(records, values, wanting)
-        earlier = await self._seen(values, keys)
+        result, earlier = Admitted(), await self._seen(values, keys)
         kept = await flow.store.kept.among(flow.run.job, keys) if self._any_kept else {}
-        newer = await self._newer(kept, keys, records) if kept else set()
+        same = await self._ask_guard(kept, keys, records, result.arrival) if kept and flow.guard else {}
         changed = None
         if source.remembers:
             changed = await flow.store.digests.changed(flow.run.job, dict(zip(keys, digests, strict=True)))
 
-        result = Admitted()
-        admitted, arrival, seen = result.part.records, result.arrival, result.arrival.seen
+        admitted, seen = result.part.records, result.arrival.seen
         places: dict[str, int] = {}
         for record, key, digest, want in zip(records, keys, digests, wanting, strict=True):
             if len(admitted) >= room:
                 result.left_over = True
                 break
+            digest ^= not want  # a version that the filter lets through is not the one that it stopped
             before = (seen[key], this_pass) if key in seen else earlier.get(key) if earlier else None
             if before and before[1] < this_pass and (before[0] == digest or not flow.source.paged):
                 continue  # the read has started over, and this run has the record
@@ -88,33 +88,22 @@ class Admission:
                         f"{source.place}.key: the query gives the key {key} more than once."
                         " Make the key unique with more columns, or take the join's repeats out with GROUP BY."
                     )
-                if want and before[0] != digest:
-                    result.repeats[len(admitted)] = places.get(key, -1)
-                else:
-                    want = False
-            elif key in kept:
-                old = kept[key]
-                if old.outcome == Outcome.UNKNOWN:
-                    if want and key in newer:
-                        old.record, old.superseded = record, True
-                        [old.digest] = flow.identity.digests([record])
-                        arrival.updated.append(old)
-                    want = False
-                elif key in newer or old.gone or (flow.job.sink.per == "run" and old.outcome != Outcome.DEFERRED):
-                    arrival.replaced.append(key)  # also for one message of everything, which must lack nothing
-                elif old.outcome == Outcome.DEFERRED and not old.dismissed:
-                    if flow.job.sink.per != "run":
-                        continue  # it follows the fresh records, with the identity that it had
-                    arrival.replaced.append(key)
-                else:
-                    want = False
-            elif changed is not None and key not in changed:
+                want = before[0] != digest and want
+            if key in kept and (want or not before):
+                if (decision := self._against_kept(kept[key], record, want, same.get(key), result)) is None:
+                    continue
+                want = decision
+                if want:
+                    del kept[key]
+            elif changed is not None and key not in changed and not before:
                 want = False
             if not want:
                 result.skipped += 1
                 continue
             if want is not True:
                 result.part.settled[len(admitted)] = ("rejected", str(want), None)
+            if before and source.key:
+                result.repeats[len(admitted)] = places.get(key, -1)
             places[key] = len(admitted)
             admitted.append(record)
         return result
@@ -143,17 +132,42 @@ class Admission:
             return await self._flow.store.seen.among(run.id, keys)
         return {}
 
-    async def _newer(self, kept: dict[str, Kept], keys: list[str], records: list[Record]) -> set[str]:
-        """The kept keys whose record has changed since its outcome."""
-        flow, digests = self._flow, self._flow.identity.digests
-        here = {key: record for key, record in zip(keys, records, strict=True) if key in kept}
-        differ = [
-            kept[key] for key, digest in zip(here, digests([*here.values()]), strict=True) if digest != kept[key].digest
-        ]
-        newer = {each.key for each in differ}
-        if flow.guard:  # a column made from NOW() differs in every run, unless it is asked for as of the old read
-            for vintage, group in by_vintage(differ).items():
-                for each, then in zip(group, await flow.fresh([each.record for each in group], vintage), strict=True):
-                    if then is not None and digests([then]) == [each.digest]:
-                        newer.discard(each.key)
-        return newer
+    def _against_kept(
+        self, old: Kept, record: Record, want: bool | str, same: bool | None, result: Admitted
+    ) -> bool | str | None:
+        """Whether to send a record whose key is kept. None: the kept one follows the fresh records in its place."""
+        newer = self._differs(old.record, record) if same is None else not same
+        if old.outcome == Outcome.UNKNOWN:
+            if want and newer:
+                old.record, old.superseded = record, True
+                result.arrival.updated.append(old)
+            return False
+        deferred = old.outcome == Outcome.DEFERRED
+        if self._flow.job.sink.per == "run":  # one message of everything must lack nothing
+            if deferred and want and not result.part.records:
+                result.part.first_origin = old.origin
+        elif not (newer or old.gone):
+            return None if deferred else False
+        result.arrival.replaced.append(old.key)
+        return want
+
+    def _differs(self, old: Record, new: Record) -> bool:
+        if not self._flow.source.paged:  # a column that was added to the query is no edit of the row
+            old, new = ({name: each[name] for name in old.keys() & new.keys()} for each in (old, new))
+        return len(set(self._flow.identity.digests([old, new]))) > 1
+
+    async def _ask_guard(
+        self, kept: dict[str, Kept], keys: list[str], records: list[Record], arrival: Arrival
+    ) -> dict[str, bool]:
+        """Whether kept rows are unchanged, by the query as it was then: a column of NOW() differs in each run."""
+        flow, same, here = self._flow, {}, dict(zip(keys, records, strict=True))
+        for vintage, group in by_vintage(list(kept.values())).items():
+            for each, then in zip(group, await flow.fresh([each.record for each in group], vintage), strict=True):
+                if then is not None:
+                    same[each.key] = not self._differs(each.record, then)
+                elif each.outcome == Outcome.DEFERRED:
+                    same[each.key] = False  # the kept one would be dropped as no longer due
+                elif not self._differs(each.record, here[each.key]):
+                    each.vintage = flow.run.vintage  # so that `retry` finds it
+                    arrival.updated.append(each)
+        return same

@@ -6,7 +6,7 @@ from typing import Any
 from batchd.engine.protocols import Verdict
 from batchd.model import Outcome, Record
 from batchd.store.runs import Run
-from batchd.store.spool import Entry, Part
+from batchd.store.spool import Entry, Part, Unsent
 
 OUTCOMES = frozenset(map(str, Outcome))
 LOGGED_REQUESTS = 50
@@ -27,14 +27,14 @@ class Chunk:
         parts = [Part.unpacked(data) for data in packed]
         self.number, self.size, self._token = number, sum(map(len, packed)), run.plan.token
         self.records: list[Record] = []
-        self.presettled: dict[int, tuple[str, str | None, Record | None]] = {}
+        self.presettled: Unsent = {}
         for part in parts:
             self.presettled |= {len(self.records) + at: outcome for at, outcome in part.settled.items()}
             self.records += part.records
         self.origins = [origin for part in parts for origin in part.origins or ()]
         self.vintage = parts[0].vintage or run.vintage
         self.waits = any(part.waits for part in parts)
-        self.read_at = parts[0].read_at
+        self.read_at, self._first_origin = parts[0].read_at, parts[0].first_origin
         self.checked: list[float] = []
         """When each record was last known to be fresh."""
         self.revision = 0
@@ -57,6 +57,8 @@ class Chunk:
 
     def origin(self, position: int) -> str:
         """A record's identity: new each time that it is queued, and the same ever after."""
+        if self._first_origin and not position:
+            return self._first_origin
         return self.origins[position] if self.origins else f"{self._token}.{self.number}.{position}"
 
     def settle(self, entry: Entry) -> None:
@@ -67,7 +69,9 @@ class Chunk:
 
     def packed(self) -> bytes:
         vintage = self.vintage if self.origins else None
-        return Part(self.records, self.read_at, self.waits, self.presettled, self.origins or None, vintage).packed()
+        return Part(
+            self.records, self.read_at, self.waits, self.presettled, self.origins or None, vintage, self._first_origin
+        ).packed()
 
     def messages(self, *, bulk: bool) -> list["Message"]:
         """All that is still to be sent, grouped as it was when it last went."""

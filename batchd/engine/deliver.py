@@ -4,6 +4,7 @@ import asyncio
 import math
 from typing import Any
 
+from batchd.engine.admit import wanted
 from batchd.engine.chunk import LOGGED_REQUESTS, Chunk, Message
 from batchd.engine.flow import Flow
 from batchd.engine.outage import Outage
@@ -11,9 +12,9 @@ from batchd.engine.protocols import Answer, Verdict
 from batchd.engine.queue import Queue
 from batchd.engine.refresh import Refresher
 from batchd.engine.settle import Settler
-from batchd.errors import BatchdError, Interrupted, Rejected, one_line
+from batchd.errors import BatchdError, Interrupted, Rejected, TooLarge, one_line
 from batchd.redaction import excerpt
-from batchd.store.spool import Entry
+from batchd.store.spool import Entry, Unsent
 
 WINDOW_BYTES = 3 * 2**20
 WIDEST_WINDOW_BYTES = 16 * 2**20
@@ -69,7 +70,7 @@ class Delivery:
         flow, queue, number = self._flow, self._queue, 1
         try:
             while True:
-                await flow.until(lambda: flow.spooled >= number or flow.read_over)  # noqa: B023  # awaited at once
+                await self._wait_for_chunk(number)
                 if flow.spooled < number:
                     break
                 chunks, number = await self._load(number)
@@ -85,13 +86,26 @@ class Delivery:
                 self._allowance = -1
                 break
             await flow.until(lambda: not queue.live)
-            await self._settler.judge_suspects()
+            await self._settler.judge_suspects(at_end=True)
             if self._allowance < 0:
                 raise Interrupted("--limit was reached. Run the job again for the rest.")
         except Exception as error:
             flow.stop(error)
         self._fed = True
         flow.wake()
+
+    async def _wait_for_chunk(self, number: int) -> None:
+        flow = self._flow
+
+        def is_there() -> bool:
+            return flow.spooled >= number or flow.read_over
+
+        while not is_there():
+            # A reader at the spool's limit waits for the suspects' chunks to leave.
+            await flow.until(lambda: is_there() or (flow.spool_full and self._outage.suspects and not self._queue.live))
+            if not is_there():
+                await self._settler.judge_suspects()
+                await asyncio.sleep(0)
 
     async def _load(self, first: int) -> tuple[list[Chunk], int]:
         """The next chunks, checked by the guard, and the number to go on from."""
@@ -100,23 +114,33 @@ class Delivery:
         packed = await flow.store.spool.load(run.id, first, last, LOAD_BYTES)
         chunks = [Chunk(run, number, parts, self._journal.pop(number, [])) for number, parts in packed.items()]
         for chunk in chunks:
-            if entries := self._presettled(chunk):
-                await flow.settle(chunk, entries)
+            await self._settle_unsent(chunk, chunk.presettled)
         await self._refresher.on_load(chunks)
+        for chunk in chunks:
+            if chunk.origins:  # kept records have yet to pass the filter as it is now
+                wanting = enumerate(wanted(flow, chunk.records, chunk.vintage))
+                unwanted = {at: want for at, want in wanting if want is not True}
+                await self._settle_unsent(
+                    chunk,
+                    {
+                        at: ("rejected", str(want), None) if want else ("skipped", None, None)
+                        for at, want in unwanted.items()
+                    },
+                )
         return chunks, max(packed, default=last) + 1
 
-    def _presettled(self, chunk: Chunk) -> list[Entry]:
+    async def _settle_unsent(self, chunk: Chunk, outcomes: Unsent) -> None:
         entries = []
-        for at, (outcome, error, marks) in chunk.presettled.items():
+        for at, (outcome, error, marks) in outcomes.items():
             if at in chunk.taken:
                 continue
             if outcome == "rejected":
-                entries += self._settler.entries(
-                    Message(chunk, [at]), [at], outcome, Verdict("rejected", excerpt(one_line(error))), None
-                )
+                verdict = Verdict("rejected", excerpt(one_line(error)))
+                entries += self._settler.entries(Message(chunk, [at]), [at], outcome, verdict, None)
             else:
                 entries.append(Entry([at], outcome, error, marks))
-        return entries
+        if entries:
+            await self._flow.settle(chunk, entries)
 
     def _enqueue(self, chunk: Chunk) -> None:
         messages = chunk.messages(bulk=self._bulk)
@@ -208,7 +232,7 @@ class Delivery:
                 message.request = flow.sink.prepare(message.records(), message.origin, chunk.vintage)
                 return True
         except Rejected as error:
-            if flow.job.sink.per == "run":
+            if flow.job.sink.per == "run" and isinstance(error, TooLarge):
                 raise BatchdError(str(error)) from None
             await self._settler.refuse(message, error)
         self._outage.failing.discard(message)

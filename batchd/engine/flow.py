@@ -64,6 +64,7 @@ class Flow:
         self.holds: set[object] = set()
         """Reasons to send nothing for now."""
         self.database_failing = 0
+        self.spool_full = False
         self.wants_marks = False
         """Delivery is waiting for marks, so they should not wait for company."""
         self.proven = self.marker is None

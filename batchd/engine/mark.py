@@ -8,7 +8,8 @@ from batchd.codec import idempotency_key
 from batchd.engine.chunk import OUTCOMES, Chunk, latest
 from batchd.engine.flow import Flow
 from batchd.engine.protocols import Marked
-from batchd.engine.tally import count_chunk, count_reason
+from batchd.engine.tally import count_chunk, count_reason, log_chunk
+from batchd.errors import BatchdError
 from batchd.logs import log
 from batchd.model import Record, Vintage
 from batchd.store.kept import Kept
@@ -55,6 +56,10 @@ class Marking:
         async with asyncio.TaskGroup() as lanes:
             for lane in range(LANES):
                 lanes.create_task(self._lane(first=lane == 0))
+        # A run that has stopped early is when its log is wanted most.
+        flow = self._flow
+        if rest := [entry for chunk in flow.window.values() if chunk.requests for entry in log_chunk(flow, chunk, {})]:
+            await flow.store.spool.finish(flow.run, Departure(log=rest))
 
     def close(self) -> None:
         """No more outcomes will come: mark all that there are."""
@@ -158,6 +163,8 @@ class Marking:
                     marks[len(records)] = entry.marks
                 records += [chunk.records[at] for at in entry.positions]
         marked = await flow.patiently(lambda: marker.mark(outcome, records, marks, vintage)) if records else Marked()
+        if marked.stop:
+            flow.stop(BatchdError(marked.stop))
         if outcome == "delivered":
             marked.refused |= dict(enumerate([entry.error for _, entry in group if entry.error], len(records)))
         return marked
@@ -208,7 +215,6 @@ class Marking:
             error=error,
             run=flow.run.id,
             record=record,
-            digest=identity.digests([record])[0],
             gone=after is None,
             # A server would answer a rejected request's key with the same rejection, whatever has been mended.
             origin=idempotency_key(origin.encode()) if rejected else origin,

@@ -16,14 +16,16 @@ class Outage:
     def __init__(self) -> None:
         self.failing: set[Message] = set()
         self.suspects: list[Message] = []
-        self.streak = 0
+        self.streak = self._exhausted = 0
+        """Messages that have used their attempts since one got through: those that had not failed before, and all."""
         self.any_through = False
         self.unreachable = False
         self.error = ""
 
     def got_through(self) -> list[Message]:
         """The suspects, which are now known to be at fault themselves."""
-        self.any_through, self.streak, self.unreachable = True, 0, False
+        self.any_through, self.unreachable = True, False
+        self.streak = self._exhausted = 0
         self.failing.clear()
         return self.release()
 
@@ -41,6 +43,9 @@ class Outage:
         if message not in self.failing:
             return False
         self.failing.remove(message)
+        self._exhausted += 1
+        if message.chunk.origins and not self.unreachable:
+            return False  # it was deferred already, so deferring it condemns nothing
         self.suspects.append(message)
         self.streak += self.unreachable or not message.failed_before
         return True
@@ -51,3 +56,7 @@ class Outage:
     def is_likely(self) -> bool:
         """The judgement when there is nothing left to try."""
         return self.unreachable or (self.streak > 1 and not self.any_through)
+
+    def is_possible(self) -> bool:
+        """Nothing has got through, but only messages that had failed before were tried."""
+        return self._exhausted >= SEVERAL and not self.any_through

@@ -94,6 +94,8 @@ class Marked(Struct):
     refused: dict[int, str] = {}
     after: list[Record | None] = []
     """For rejections: the records as the source gives them now."""
+    stop: str | None = None
+    """Once this is accounted for, stop the run with this error."""
 
 
 class Marker(Protocol):

@@ -158,7 +158,10 @@ class Reader:
             # An ALTER TABLE may be waiting for our cursor, and our marks for the ALTER.
             if flow.database_failing and not flow.source.paged:
                 return False
-            await flow.until(lambda: has_room() or flow.database_failing, 1)
+            flow.spool_full = True
+            flow.wake()
+            await flow.until(lambda: has_room() or (flow.database_failing and not flow.source.paged), 1)
+            flow.spool_full = False
         return True
 
     async def _queue_kept(self) -> None:

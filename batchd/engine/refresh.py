@@ -79,7 +79,8 @@ class Refresher:
             if fresh == chunk.records[at] or at in chunk.taken:
                 continue
             chunk.revision += 1
-            if fresh is None or not wanted(flow, [fresh], vintage)[0]:
+            # An edit that the filter cannot judge is left for the next read to reject. A kept record has no next read.
+            if fresh is None or (wanted(flow, [fresh], vintage) != [True] and not chunk.origins):
                 chunk.taken.add(at)
                 withdrawn[chunk].append(at)
             else:

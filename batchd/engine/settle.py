@@ -27,7 +27,7 @@ class Settler:
         flow, verdict = self._flow, answer.verdict
         if verdict.verb == "rejected" and answer.divisible and not answer.each and self._can_split(message):
             await self._defer(self._outage.got_through())
-            return await self._split(message, Rejected(""))
+            return await self._split(message, Rejected("refused"))
         groups: dict[int, tuple[Verdict, list[int]]] = {0: (verdict, message.positions)}
         if answer.each:
             groups = {}
@@ -153,18 +153,21 @@ class Settler:
         return self._queue.put_first([message])
 
     async def _exhausted(self, message: Message) -> None:
+        self._flow.progressed_at = self._flow.loop.time()
         if not self._outage.suspect(message):
             await self._defer([message])
         elif self._outage.is_certain():
             await self._declare_outage()
         self._flow.wake()
 
-    async def judge_suspects(self) -> None:
+    async def judge_suspects(self, *, at_end: bool = False) -> None:
         """Nothing else can be tried until the suspects have an outcome."""
         if self._outage.suspects and self._outage.is_likely():
             await self._declare_outage()
         else:
             await self._defer(self._outage.release())
+            if at_end and self._outage.is_possible():  # the run is over, so that it blocks nothing, but it has failed
+                await self._declare_outage()
 
     async def _declare_outage(self) -> None:
         flow, outage = self._flow, self._outage

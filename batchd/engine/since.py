@@ -1,12 +1,13 @@
 """The arithmetic of `since`."""
 
+import re
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from typing import Any
 
 from batchd.codec import moment
 from batchd.config.settings import Since
-from batchd.errors import BatchdError
+from batchd.errors import BatchdError, UsageError
 from batchd.model import Record
 
 DECADE = 10 * 365 * 86400
@@ -22,6 +23,16 @@ def comparable(value: Any) -> Any:
         return date.fromisoformat(value) if len(value) == 10 else moment(value)
     except ValueError:
         return value
+
+
+def typed_like(typed: str, usual: Any) -> Any:
+    """The value of `--since`. A server would take a mistyped one for zero, and give everything."""
+    value, usual = comparable(typed), comparable(usual)
+    if isinstance(usual, date) and not isinstance(value, date):
+        raise UsageError(f'--since: "{typed}" is not a time. Write it like 2027-03-01 or 2027-03-01T09:00:00Z.')
+    if isinstance(usual, int | float | Decimal) and not re.fullmatch(r"-?\d+(\.\d+)?", typed):
+        raise UsageError(f'--since: "{typed}" is not a number, as the field is.')
+    return value
 
 
 def highest(since: Since, records: list[Record], so_far: Any) -> Any:

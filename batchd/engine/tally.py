@@ -36,6 +36,11 @@ def count_chunk(flow: Flow, chunk: Chunk, entries: list[Entry]) -> list[dict[str
     flow.waiting -= outcomes
     tally.outcomes = dict(outcomes + Counter(tally.outcomes))
     tally.chunks += not chunk.unfinished
+    return log_chunk(flow, chunk, outcomes)
+
+
+def log_chunk(flow: Flow, chunk: Chunk, outcomes: dict[str, int]) -> list[dict[str, Any]]:
+    tally = flow.run.tally
     requests, count, chunk.requests, chunk.request_count = chunk.requests, chunk.request_count, [], 0
     if tally.logged >= 2 * LOGGED_CHUNKS:
         return []
@@ -47,7 +52,7 @@ def count_chunk(flow: Flow, chunk: Chunk, entries: list[Entry]) -> list[dict[str
     return [
         {
             "chunk": chunk.number,
-            "records": outcomes.total(),
+            "records": sum(outcomes.values()),
             "outcomes": dict(outcomes),
             "seconds": round(flow.loop.time() - chunk.started, 3) if chunk.started is not None else 0,
             "unlisted_requests": count - len(requests),

@@ -9,7 +9,7 @@ from urllib.parse import quote_plus
 
 from batchd.config.settings import Auth
 from batchd.http import encoding
-from batchd.http.wire import USER_AGENT, NoReply, Reply, Request, Wire
+from batchd.http.wire import NoReply, Reply, Request, Wire
 from batchd.redaction import hide
 from batchd.store.notes import Notes
 
@@ -72,8 +72,10 @@ class Tokens:
             "scope": " ".join(auth.scope) or None,
             **auth.params,
         }
-        url, headers = auth.token_url.geturl(), {"User-Agent": USER_AGENT, "Accept": "application/json"}
-        headers["Content-Type"] = encoding.CONTENT_TYPES["form"]
+        url, headers = (
+            auth.token_url.geturl(),
+            {"Accept": "application/json", "Content-Type": encoding.CONTENT_TYPES["form"]},
+        )
         client = {"client_id": auth.client_id, "client_secret": auth.client_secret}
         reply = await wire.exchange(
             Request("POST", url, headers, encoding.body(fields | client, "form")), TOKEN_REPLY_BYTES

@@ -20,6 +20,8 @@ from batchd.store.notes import Notes
 
 SLACK = 0.02
 """Seconds of tokens that the bucket holds, to make up for timers that fire late."""
+LONGEST_PAUSE = 86400
+"""A server that asks for more is asked again after this long, in case it was a mistake."""
 RESTART = 0.1
 """No restart is quicker than this many seconds, so shorter waits need not be stored."""
 
@@ -132,6 +134,7 @@ class Budget:
         await self.pause(self._pace.refused(sent_at, self._loop.time(), hint, self._limit))
 
     async def pause(self, seconds: float) -> None:
+        seconds = min(seconds, LONGEST_PAUSE)
         until = self._loop.time() + seconds
         news = until > self._paused_until + RESTART
         self._paused_until = max(self._paused_until, until)

@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import unquote_plus, urlsplit
 
 from multidict import CIMultiDict
 
@@ -14,11 +14,11 @@ from batchd import tls
 from batchd.config.settings import Api
 from batchd.engine.flow import backoff
 from batchd.engine.protocols import DELIVERED, Verdict
-from batchd.errors import BatchdError, Rejected, UsageError
+from batchd.errors import BatchdError, Rejected, Unavailable, UsageError
 from batchd.http import encoding, hints, replies
 from batchd.http.auth import Tokens, basic, grant
 from batchd.http.budget import Budget
-from batchd.http.wire import USER_AGENT, NoReply, Reply, Request, Wire
+from batchd.http.wire import NoReply, Reply, Request, Wire
 from batchd.model import PATIENCE, Scope
 from batchd.store.notes import Notes
 
@@ -62,10 +62,13 @@ class Apis:
 class Client:
     def __init__(self, api: Api, scope: Scope, budget: Budget, tokens: Tokens | None, wire: Wire) -> None:
         self.api, self.scope, self.budget, self.tokens, self.wire = api, scope, budget, tokens, wire
-        self._headers = CIMultiDict({"User-Agent": USER_AGENT, "Accept": "application/json, */*"})
+        self._headers = CIMultiDict[str]()
         try:
             self._headers.update(encoding.headers(api.headers.place, api.headers.render(scope)) if api.headers else {})
-            self._params = dict(parse_qsl(api.base_url.query)) | (api.params.render(scope) if api.params else {})
+            query = encoding.with_query(
+                f"?{encoding.as_typed(api.base_url.query)}", api.params.render(scope) if api.params else {}
+            )
+            self._params = [pair for pair in query[1:].split("&") if pair]
         except Rejected as error:
             raise UsageError(str(error)) from None
         if api.auth and api.auth.type == "basic":
@@ -78,8 +81,9 @@ class Client:
         if request.content_type:
             headers.setdefault("Content-Type", request.content_type)
         if self._params:
-            own = dict(parse_qsl(urlsplit(url).query, keep_blank_values=True)) if "?" in url else {}
-            url = encoding.with_query(url, {name: value for name, value in self._params.items() if name not in own})
+            own = set(map(_name, url.partition("?")[2].split("&")))
+            if added := "&".join([pair for pair in self._params if _name(pair) not in own]):
+                url += f"{'&' if '?' in url else '?'}{added}"
         return Request(request.method, url, headers, request.body)
 
     async def fetch(self, place: str, request: Request, *, names_record: bool = False) -> tuple[Verdict, Reply | None]:
@@ -116,6 +120,8 @@ class Client:
         verdict, reply = await self.fetch(place, request)
         if verdict.verb == "rejected":
             raise Rejected(verdict.error or "")
+        if verdict.verb == "retry":
+            raise Unavailable(f"{place}: a request failed: {verdict.error}", patience=0)
         if verdict.verb != "delivered" or not reply:
             raise BatchdError(
                 verdict.error if verdict.verb == "stop" else f"{place}: a request failed: {verdict.error}"
@@ -129,6 +135,10 @@ class Client:
 
     async def post(self, path: str = "", **options: Any) -> Reply:
         return await self.request("POST", path, **options)
+
+
+def _name(pair: str) -> str:
+    return unquote_plus(pair.partition("=")[0])
 
 
 class Turn:

@@ -61,13 +61,18 @@ def headers(place: str, values: Mapping[str, Any]) -> dict[str, str]:
     return result
 
 
+def as_typed(part: str) -> str:
+    """Encode only what cannot stand in a URL at all."""
+    return quote(part, safe="%/?&=:@!$'()*+,;[]")
+
+
 def under(base: SplitResult, path: str) -> str:
     """`path`, which may have a query, added to a base URL."""
-    path, _, query = quote(path, safe="%/?&=:@!$'()*+,;[]").partition("?")
+    path, _, query = as_typed(path).partition("?")
     if any(segment in (".", "..") for segment in path.split("/")):
         raise Rejected('a path cannot hold "." or "..", which would name another resource')
     full = f"{base.path.rstrip('/')}/{path.lstrip('/')}" if path else base.path or "/"
-    return base._replace(path=full, query=query).geturl()
+    return base._replace(path=as_typed(full), query=query).geturl()
 
 
 def same_origin(current: str, reference: str) -> str | None:
@@ -78,7 +83,7 @@ def same_origin(current: str, reference: str) -> str | None:
         return parts.scheme, parts.hostname, parts.port or {"http": 80, "https": 443}.get(parts.scheme), parts.username
 
     try:
-        reference = quote(reference.strip(), safe=PRINTABLE, errors="replace")
+        reference = quote(reference.partition("#")[0].strip(), safe=PRINTABLE, errors="replace")
         target = reference if urlsplit(reference).scheme else urljoin(current, reference)
         return target if origin(target) == origin(current) else None
     except ValueError:
@@ -92,26 +97,24 @@ class Address:
         self._base, self._headers = base, table.headers
         source = table.path.source if table.path else ""
         path = re.findall(OUTSIDE_BRACES % "?", source, re.DOTALL)[0]
-        params = dict(table.params.source) if table.params else {}
-        # A value in the path's own query is a parameter like any other: it may be null.
-        typed = []
+        # In the path's own query, a value that is one expression is a parameter like any other: it may be null.
+        typed, self._params = [], []
         for pair in filter(None, re.findall(OUTSIDE_BRACES % "&", source[len(path) + 1 :], re.DOTALL)):
-            name, equals, value = pair.partition("=")
-            if "{{" in value and equals:
-                params[unquote_plus(name)] = value
+            if whole := re.fullmatch(r"([^={]*)=(\{\{(?:(?!\}\}).)*\}\})", pair, re.DOTALL):
+                self._params.append(Template(f"{table.place}.path", {unquote_plus(whole[1]): whole[2]}))
             else:
                 typed.append(pair)
         self.path = Template(f"{table.place}.path", f"{path}?{'&'.join(typed)}" if typed else path, quoted=True)
-        self._params = Template(f"{table.place}.params", params) if params else None
+        self._params += [table.params] if table.params else []
         self._fixed: str | None = None
 
     def url(self, scope: Scope) -> str:
         if self._fixed:
             return self._fixed
         url = under(self._base, self.path.render(scope))
-        if self._params:
-            url = with_query(url, self._params.render(scope))
-        if not self.path.variables and not (self._params and self._params.variables):
+        for params in self._params:
+            url = with_query(url, params.render(scope))
+        if not any(template.variables for template in (self.path, *self._params)):
             self._fixed = url
         return url
 

@@ -8,7 +8,7 @@ from batchd.config.settings import HttpSource, templates
 from batchd.errors import BatchdError, ReadLost
 from batchd.http.encoding import same_origin
 from batchd.http.wire import Reply
-from batchd.model import Record, Scope
+from batchd.model import Record, Scope, is_end
 
 LINK = re.compile(r'<([^>]*)>((?:\s*;\s*(?:"[^"]*"|[^";,])*)*)')
 RELATION = re.compile(r';\s*rel\s*=\s*(?:"([^"]*)"|([^\s;]+))', re.IGNORECASE)
@@ -38,6 +38,8 @@ def style_of(source: HttpSource) -> Style:
 
 
 def records_in(source: HttpSource, reply: Reply, scope: Scope) -> list[Record]:
+    if reply.flaw:
+        raise BatchdError(f"{source.place}: the reply is not JSON: {reply.flaw}. Check the path.\n{reply.excerpt()}")
     found = source.records.render(scope) if source.records else reply.json()
     if found is None and source.records:  # a list that is null is empty; one that is missing is a mistake
         found = source.records.render({**scope, "response": _nulls_as_lists(reply.json())})
@@ -76,7 +78,7 @@ def following(source: HttpSource, at: Position, reply: Reply, records: list[Reco
     if style in ("page", "offset"):
         return after if records or more else None
     pointer = template.render(scope) if (template := source.next or source.next_url) else next_link(reply)
-    if pointer is None or pointer is False or pointer in ("", [], {}):
+    if is_end(pointer):
         if more:
             raise BatchdError(f"{source.place}.more: the reply has more, but no next page. Check next or next_url.")
         return None

@@ -18,7 +18,7 @@ from batchd.redaction import excerpt
 HTML_PAGE = re.compile(
     rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?(<!--.{0,2000}?-->\s*)?<(!doctype\s+html|html)\b", re.I | re.S
 )
-FAILURE_WORDS = re.compile(rb'"(?:ok|success)"\s*:\s*false|"errors"')
+FAILURE_WORDS = re.compile(rb'"(?:ok|success)"\s*:\s*false|"errors"\s*:(?!\s*(?:\[\s*\]|null|false))')
 STOPS = {
     401: "Check the API's credentials",
     403: "Check the API's credentials and permissions",
@@ -64,7 +64,7 @@ def by_status(place: str, reply: Reply, *, doubt: bool, names_record: bool) -> V
             return _stop(place, reply, "with a web page, such as a login form. Check base_url and the credentials")
         return DELIVERED
     if status < 400:
-        location = excerpt(urlsplit(headers.get("Location", "").replace("[", "%5B"))._replace(query="").geturl())
+        location = excerpt(headers.get("Location", "").partition("?")[0])
         return _stop(
             place, reply, f"with a redirect to {location or 'nowhere'}. Put the final URL in base_url and path"
         )
@@ -91,15 +91,18 @@ def without_reply(place: str, failure: NoReply) -> Verdict:
     return Verdict("retry", str(failure), doubt=failure.sent)
 
 
-def admits_failure(reply: Reply) -> bool:
-    """Whether a 2xx says that something in it went wrong."""
+def admits_failure(reply: Reply, *, by_item: bool = False) -> bool:
+    """Whether a 2xx says that something in it went wrong. `by_item`: it may be a list with a result for each record."""
     if reply.status == 207:
         return True
     if not FAILURE_WORDS.search(reply.body):
         return False
-    if reply.cut:
+    if reply.flaw:
         return True
-    body = reply.json()
+    if isinstance(body := reply.json(), list):
+        return by_item and any(
+            isinstance(item, dict) and item.get("success") is False and "errors" in item for item in body
+        )
     return isinstance(body, dict) and (
         body.get("ok") is False or body.get("success") is False or bool(body.get("errors"))
     )

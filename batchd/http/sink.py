@@ -11,7 +11,7 @@ from batchd.config import settings
 from batchd.config.templates import fields_used
 from batchd.engine.flow import scope_of
 from batchd.engine.protocols import DELIVERED, Answer, Send, Verdict
-from batchd.errors import Rejected, headline
+from batchd.errors import Rejected, TooLarge, headline
 from batchd.http import encoding, replies, results
 from batchd.http.client import Client, Turn
 from batchd.http.wire import Reply, Request
@@ -32,17 +32,18 @@ class HttpSink:
         self._settings, self._client, self._key = sink, client, job.source.key
         self._address = encoding.Address(client.api.base_url, sink)
         self._bulk = sink.per != "record"
-        self._bodiless = not sink.body and (
-            sink.method in ("GET", "HEAD") or (sink.method == "DELETE" and not self._bulk)
-        )
+
         self._names_record = "record" in self._address.path.variables
         templates = settings.templates(sink)
-        shaped = sink.each if self._bulk else sink.body or self._bodiless
+        shaped = sink.each if self._bulk else sink.body or sink.bodiless
         self.fields = fields_used(templates) if shaped else None
         # A request's key must not depend on itself, nor change when a secret does.
         used = {variable for template in templates for variable in template.variables}
         self._blanks = dict.fromkeys(used & {"idempotency_key", *secrets}, "-")
         self._scopes: tuple[Vintage | None, Scope] = None, {}
+        self._sets_own_key = sink.idempotency_header.lower() in map(
+            str.lower, sink.headers.source if sink.headers else ()
+        )
         self.attempts, self.max_bytes = client.api.attempts, sink.max_bytes
         self.repeatable = sink.on_unknown == "resend"
 
@@ -70,9 +71,9 @@ class HttpSink:
             url, headers, body = self._render({**scope, "idempotency_key": key}, shaped)
         if body and len(body) > sink.max_bytes:
             message = f"{sink.place}.max_bytes: the body has {len(body)} bytes, and the limit is {sink.max_bytes}"
-            raise Rejected(message, parts=len(body) // sink.max_bytes + 1)
-        if sink.idempotency_header:
-            headers.setdefault(sink.idempotency_header, key)
+            raise TooLarge(message, parts=len(body) // sink.max_bytes + 1)
+        if sink.idempotency_header and not self._sets_own_key:
+            headers[sink.idempotency_header] = key
         if body and sink.gzip:
             body, headers["Content-Encoding"] = gzip.compress(body, compresslevel=1, mtime=0), "gzip"
         return Prepared(
@@ -85,7 +86,7 @@ class HttpSink:
             shaped = [line for item in shaped for line in (item if isinstance(item, list) else [item])]
         value = shaped if self._bulk else shaped[0]
         scope = {**scope, "records" if self._bulk else "record": value}
-        body = None if self._bodiless else encoding.body(sink.body.render(scope) if sink.body else value, sink.format)
+        body = None if sink.bodiless else encoding.body(sink.body.render(scope) if sink.body else value, sink.format)
         return self._address.url(scope), self._address.headers(scope), body
 
     def preview(self, prepared: Prepared) -> dict[str, Any]:
@@ -104,7 +105,9 @@ class HttpSink:
         )
         if not reply:
             return Answer(verdict, unreachable=not verdict.doubt)
-        if verdict is DELIVERED and ((failed := replies.admits_failure(reply)) or self._settings.results):
+        if verdict is DELIVERED and (
+            (failed := replies.admits_failure(reply, by_item=self._bulk)) or self._settings.results
+        ):
             answer = self._explain(reply, prepared.records, failed=failed)
             if answer.each and any(each.verb == "throttled" for each in answer.each):
                 await turn.throttled(None)
@@ -117,6 +120,8 @@ class HttpSink:
         try:
             if reply.cut:
                 raise Rejected(f"the reply is over the limit of {REPLY_BYTES >> 20} MiB")
+            if sink.results and reply.flaw:
+                raise Rejected("the reply is not JSON")
             if not sink.results:
                 raise Rejected("the reply admits to a failure")
             each = results.verdicts(

@@ -1,11 +1,12 @@
 """One request and its reply, with a deadline and a size cap, and nothing done behind the limiter's back.
 
-This uses aiohttp's connector without a session. A session would follow redirects, keep cookies and silently repeat
-a PUT after a disconnect; it cannot say whether a failed request was ever written; and it costs a third more CPU.
+This uses aiohttp's connector, writer and parser without a session. A session would follow redirects, keep cookies and
+silently repeat a PUT after a disconnect; it cannot say whether a failed request was written; and it costs more CPU.
 """
 
 import asyncio
 import os
+import re
 import ssl
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -13,7 +14,7 @@ from typing import Any
 from urllib.parse import SplitResult
 
 import aiohttp
-from aiohttp.http import HttpProcessingError
+from aiohttp.http import HttpProcessingError, StreamWriter
 from msgspec import Struct
 from multidict import CIMultiDictProxy
 from yarl import URL
@@ -30,7 +31,10 @@ LONGEST_HEADER = 2**16
 KEEP_ALIVE = 4
 """Seconds. Many servers drop an idle connection after five, and a request that races them may or may not arrive."""
 NO_TIMEOUT = aiohttp.ClientTimeout()
-FAILURES = (aiohttp.ClientError, HttpProcessingError, OSError)
+FAILURES = (aiohttp.ClientError, HttpProcessingError, aiohttp.EofStream, OSError)
+ESCAPE = re.compile(r"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f]\w\w", re.IGNORECASE)
+"""Matches a lone surrogate; and, as group 1, what only looks like one."""
+URL_PARTS = re.compile(r"([^/]*//[^/?#]*)([^#]*)")
 
 
 class Request(Struct):
@@ -52,21 +56,29 @@ class Reply:
         """The body was over the cap, and this is only its start."""
 
     @cached_property
-    def _parsed(self) -> Any:
+    def _parsed(self) -> tuple[Any, str | None]:
         try:
-            return from_json(self.body)
+            return from_json(self.body), None
         except ValueError:
-            text = self.body.decode("utf-8-sig", errors="replace")
-        try:
-            return from_json(text) if self.body.startswith(b"\xef\xbb\xbf") else text or None
-        except ValueError:
-            return text
+            pass
+        try:  # a byte-order mark and half of a cut emoji are common, and harm nothing
+            text = self.body.decode("utf-8-sig")
+            return from_json(ESCAPE.sub(lambda match: match[1] or "\ufffd", text)) if text.strip() else None, None
+        except ValueError as error:
+            return self.body.decode(errors="replace"), "it is not UTF-8" if isinstance(error, UnicodeError) else str(
+                error
+            )
 
     def json(self) -> Any:
-        return self._parsed
+        return self._parsed[0]
+
+    @property
+    def flaw(self) -> str | None:
+        """Why a body that is not empty is not JSON."""
+        return self._parsed[1]
 
     def scope(self) -> Scope:
-        return {"response": self._parsed, "status": self.status, "headers": self.headers}
+        return {"response": self.json(), "status": self.status, "headers": self.headers}
 
     def excerpt(self) -> str:
         return excerpt(self.body[:16384].decode(errors="replace"))
@@ -84,7 +96,7 @@ class NoReply(Exception):
 class Wire:
     def __init__(self, timeout: float, tls: Callable[[], ssl.SSLContext], proxy: SplitResult | None = None) -> None:
         self._timeout, self._tls = timeout, tls
-        self._context: ssl.SSLContext | None = None
+        self._routes: dict[str, aiohttp.ClientRequest] = {}
         self._proxy = URL(proxy.geturl()) if proxy else None
         self._loop = asyncio.get_running_loop()
         self._connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE)
@@ -93,42 +105,61 @@ class Wire:
         await self._connector.close()
 
     async def exchange(self, request: Request, most_bytes: int, on_write: Callable[[], None] = lambda: None) -> Reply:
-        """`request.headers` must be complete. `on_write` is called once there is a connection to write it to."""
-        outgoing, sent = self._outgoing(request), False
+        """`on_write` is called once there is a connection to write the request to."""
+        origin, target = _split(request.url)
+        route, sent = self._routes.get(origin) or self._route(origin), False
         try:
             async with asyncio.timeout(self._timeout):
-                connection = await self._connector.connect(outgoing, [], NO_TIMEOUT)
+                connection = await self._connector.connect(route, [], NO_TIMEOUT)
                 try:
                     sent = True
                     on_write()
-                    return await _converse(request.url, outgoing, connection, most_bytes)
+                    whole = origin + target if self._proxy and not route.is_ssl() else target
+                    await self._write(connection.protocol, route, whole, request)
+                    reply = await _read(connection.protocol, request.url, most_bytes)
                 except BaseException:
                     connection.close()
                     raise
         except FAILURES as error:
-            raise self._explain(error, outgoing.url, sent) from None
+            raise self._explain(error, route.url, sent) from None
+        # A server that has answered before the whole body was sent would read the rest as a request.
+        unsent = connection.transport and connection.transport.get_write_buffer_size()
+        connection.close() if unsent or reply.cut else connection.release()
+        return reply
 
     async def reach(self, url: str) -> None:
         """Connect, with TLS if the URL has it, and send nothing."""
-        outgoing = self._outgoing(Request("GET", url, {}))
+        route = self._route(_split(url)[0])
         try:
-            (await self._connector.connect(outgoing, [], NO_TIMEOUT)).close()
+            (await self._connector.connect(route, [], NO_TIMEOUT)).close()
         except FAILURES as error:
-            raise self._explain(error, outgoing.url, False) from None
+            raise self._explain(error, route.url, False) from None
 
-    def _outgoing(self, request: Request) -> aiohttp.ClientRequest:
-        url = URL(request.url, encoded=True)
-        if self._context is None and "https" in (url.scheme, self._proxy and self._proxy.scheme):
-            self._context = self._tls()
-        return aiohttp.ClientRequest(
-            request.method,
-            url,
-            headers=request.headers,
-            data=request.body,
-            loop=self._loop,
-            proxy=self._proxy,
-            ssl=self._context or True,
+    def _route(self, origin: str) -> aiohttp.ClientRequest:
+        """A request that is never sent: it tells the connector where to connect, and holds the standing headers."""
+        url = URL(origin)
+        context = self._tls() if "https" in (url.scheme, self._proxy and self._proxy.scheme) else True
+        headers = {"User-Agent": USER_AGENT, "Accept": "application/json, */*"}
+        route = aiohttp.ClientRequest("GET", url, headers=headers, loop=self._loop, proxy=self._proxy, ssl=context)
+        return self._routes.setdefault(origin, route)
+
+    async def _write(self, protocol: Any, route: aiohttp.ClientRequest, target: str, request: Request) -> None:
+        protocol.set_response_params(
+            skip_payload=request.method == "HEAD",
+            read_until_eof=True,
+            read_bufsize=2**16,
+            max_line_size=LONGEST_HEADER,
+            max_field_size=LONGEST_HEADER,
         )
+        headers, body = route.headers.copy(), request.body or b""
+        headers.update(request.headers)
+        if body or request.method not in ("GET", "HEAD"):
+            headers["Content-Length"] = str(len(body))
+        writer = StreamWriter(protocol, self._loop)
+        await writer.write_headers(f"{request.method} {target} HTTP/1.1", headers)
+        if len(body) > 2**16:  # joining it to the headers would copy it
+            writer.send_headers()
+        await writer.write(body, drain=False)  # a server may refuse a body, with a 413, before it has read it
 
     def _explain(self, error: Exception, url: URL, sent: bool) -> NoReply:
         # aiohttp's own words can hold the query and the Authorization header.
@@ -151,22 +182,18 @@ class Wire:
         return NoReply(f"{'no reply from' if sent else 'cannot connect to'} {host}: {reason}", sent=sent)
 
 
-async def _converse(url: str, outgoing: aiohttp.ClientRequest, connection: Any, most_bytes: int) -> Reply:
-    connection.protocol.set_response_params(
-        skip_payload=outgoing.method == "HEAD",
-        read_until_eof=True,
-        read_bufsize=2**16,
-        max_line_size=LONGEST_HEADER,
-        max_field_size=LONGEST_HEADER,
-    )
-    response = await outgoing.send(connection)
-    try:
-        await response.start(connection)
-        room, pieces, content = most_bytes if response.status < 300 else ERROR_BYTES, [], response.content
-        while room >= 0 and not content.at_eof() and (piece := await content.readany()):
-            pieces.append(piece)
-            room -= len(piece)
-        return Reply(url, response.status, response.headers, b"".join(pieces), cut=room < 0)
-    finally:
-        if not response.closed:
-            response.close()
+def _split(url: str) -> tuple[str, str]:
+    match = URL_PARTS.match(url)
+    assert match
+    return match[1], match[2] if match[2].startswith("/") else f"/{match[2]}"
+
+
+async def _read(protocol: Any, url: str, most_bytes: int) -> Reply:
+    head, content = await protocol.read()
+    while head.code < 200:  # 100 Continue and 103 Early Hints come before the real reply
+        head, content = await protocol.read()
+    room, pieces = most_bytes if head.code < 300 else ERROR_BYTES, []
+    while room >= 0 and not content.at_eof() and (piece := await content.readany()):
+        pieces.append(piece)
+        room -= len(piece)
+    return Reply(url, head.code, head.headers, b"".join(pieces), cut=room < 0)

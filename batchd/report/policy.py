@@ -7,6 +7,7 @@ from batchd.engine.tally import kind_of
 from batchd.errors import headline
 
 REMEMBERED = 100
+FAILED = "failed: "
 
 
 class Decision(NamedTuple):
@@ -18,17 +19,19 @@ class Decision(NamedTuple):
 
 def problems(run: Mapping[str, Any]) -> set[str]:
     found = {f"{group['outcome']}: {kind_of(group['reason'])}" for group in run["reasons"]}
-    return found | {kind_of(headline(run["error"]))} if run["state"] == "failed" else found
+    return found | {FAILED + kind_of(headline(run["error"]))} if run["state"] == "failed" else found
 
 
 def decide(on: str, run: Mapping[str, Any], known: Collection[str], *, delivered: int) -> Decision:
     """A problem is reported once, then its recovery. `delivered` counts only since the run was last resumed."""
     succeeded = run["state"] == "succeeded"
-    news, recovered = sorted(problems(run) - set(known)), succeeded and bool(known)
+    # A run that has only passed over its kept records shows nothing about them.
+    mended = succeeded and (delivered > 0 or not run["skipped"] or any(each.startswith(FAILED) for each in known))
+    news, recovered = sorted(problems(run) - set(known)), mended and bool(known)
     send = {
         "always": True,
         "success": succeeded,
         "problem": bool(news) or recovered,
         "work": bool(news) or recovered or delivered > 0,
     }[on]
-    return Decision(send, recovered, [] if succeeded else [*known, *news][-REMEMBERED:])
+    return Decision(send, recovered, [] if mended else [*known, *news][-REMEMBERED:])

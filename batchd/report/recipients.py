@@ -1,12 +1,18 @@
-"""Who may be mailed."""
+"""Where a report goes, and who may be mailed."""
 
 import re
 from email.utils import getaddresses
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
+from urllib.parse import SplitResult
 
+from batchd.config.convert import Place, convert
+from batchd.config.kinds import HttpUrl
 from batchd.config.settings import Smtp
+from batchd.config.templates import Template
 from batchd.errors import UsageError
+from batchd.model import Scope
 
 ADDRESS = re.compile(r"[^\s@<>,;%!\"]+@[^\s@<>,;]+")
 
@@ -25,3 +31,16 @@ def allowed(place: str, typed: Any, smtp: Smtp) -> list[str]:
         if not any(fnmatchcase(address.lower(), pattern.lower()) for pattern in smtp.allow or ()):
             raise UsageError(f"{place}: {address} matches no pattern of smtp.allow. Add one, or change the address.")
     return found
+
+
+def url_of(template: Template, scope: Scope) -> SplitResult:
+    """A report's URL. Vars and secrets may be whole parts of it, but what comes from a run is only ever a value."""
+
+    def encoded(match: re.Match[str]) -> str:
+        if Template(template.place, match[0]).variables & {"run", "summary"}:
+            return f"{{{{ ({match[1]}) | string | urlencode | replace('/', '%2F') }}}}"
+        return match[0]
+
+    source = re.sub(r"\{\{(.*?)\}\}", encoded, template.source) if isinstance(template.source, str) else template.source
+    url: SplitResult = convert(source, HttpUrl, Place(template.place, Path(), scope))
+    return url

@@ -8,7 +8,6 @@ from typing import Any
 from urllib.parse import unquote
 
 from multidict import CIMultiDict
-from yarl import URL
 
 from batchd import tls
 from batchd.codec import text
@@ -16,7 +15,7 @@ from batchd.config.settings import Job, Report, Settings
 from batchd.errors import BatchdError, Unavailable, headline, one_line
 from batchd.http import encoding
 from batchd.http.auth import basic
-from batchd.http.wire import USER_AGENT, NoReply, Request, Wire
+from batchd.http.wire import NoReply, Request, Wire
 from batchd.logs import log
 from batchd.model import Scope
 from batchd.redaction import redact
@@ -72,16 +71,15 @@ def _prepare(settings: Settings, job: Job, report: Report, run: dict[str, Any]) 
 
 async def _post(report: Report, scope: Scope) -> None:
     assert report.url
+    target = recipients.url_of(report.url, scope)
     body = report.body.render(scope) if report.body else {"text": scope["summary"], "run": scope["run"]}
     plain = isinstance(body, str)
     data = text(body).encode() if plain else encoding.body(body, "json")
-    headers = CIMultiDict(
-        {"User-Agent": USER_AGENT, "Content-Type": "text/plain; charset=utf-8" if plain else "application/json"}
-    )
+    headers = CIMultiDict({"Content-Type": "text/plain; charset=utf-8" if plain else "application/json"})
     headers.update(encoding.headers(report.headers.place, report.headers.render(scope)) if report.headers else {})
-    if report.url.username:
-        headers["Authorization"] = basic(unquote(report.url.username), unquote(report.url.password or ""))
-    url = str(URL(report.url.geturl()).with_user(None))
+    if target.username:
+        headers["Authorization"] = basic(unquote(target.username), unquote(target.password or ""))
+    url = encoding.as_typed(target._replace(netloc=target.netloc.rpartition("@")[2]).geturl())
     wire = Wire(REQUEST_TIMEOUT, lambda: tls.context(report.place))
     # A webhook's path is its password, so messages name only the host.
     try:
@@ -91,7 +89,7 @@ async def _post(report: Report, scope: Scope) -> None:
     finally:
         await wire.close()
     if reply.status >= 300:
-        message = f"{report.url.hostname} answers HTTP {reply.status}"
+        message = f"{target.hostname} answers HTTP {reply.status}"
         raise (
             Unavailable(message, patience=0)
             if reply.status >= 500 or reply.status in (408, 429)

@@ -29,7 +29,7 @@ def describe(run: Mapping[str, Any]) -> str:
         f"Run {run['id']} read {plural(run['read'], 'record')}, and made {plural(run['requests'], 'request')}"
         f" for {plural(run['chunks'], 'chunk')} in {spell(seconds)}.",
     ]
-    if run["requests"] and seconds:
+    if run["delivered"] and seconds:
         lines.append(f"Its speed, {run['delivered'] / seconds:,.1f} records/s, was limited by {run['limited_by']}.")
     if run["changed"]:
         lines.append(f"{plural(run['changed'], 'row')} changed while in flight, and stayed unmarked.")

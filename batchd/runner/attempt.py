@@ -99,6 +99,8 @@ class Attempt:
         run = await store.runs.get(self.run.id) or self.run
         self.run, run.standing, run.ended_at = run, standing, time.time()
         done = run.reading.done and not await store.spool.size(run.id)
+        if not ending and not done:
+            ending = self.ending = internal(RuntimeError("the run has ended with records in its spool"))
         if ending and not (done and isinstance(ending, Interrupted)):
             standing.state = "interrupted" if isinstance(ending, Interrupted) else "failed"
             standing.error, standing.by_hand = redact(str(ending)), isinstance(ending, Interrupted) and ending.by_hand

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+from batchd.config import file
 from batchd.config.load import job_named
 from batchd.config.settings import Job
 from batchd.errors import BatchdError, Interrupted, UsageError
@@ -13,6 +14,7 @@ from batchd.runner import kept, plan
 from batchd.runner.config import Config, read
 from batchd.runner.views import Views
 from batchd.store import Store
+from batchd.store.runs import Run
 
 if TYPE_CHECKING:
     from batchd.runner.runner import Runner
@@ -39,6 +41,7 @@ class Commands:
         self.views = Views(store, self._progress)
         self.daemon: dict[str, Any] | None = None
         self.last_reload: dict[str, Any] | None = None
+        self.reload: Callable[[], Awaitable[dict[str, Any]]] | None = None
         self.on_release: Callable[[str], None] = lambda _: None
         """Told of a job that was paused, resumed or reset."""
 
@@ -84,7 +87,23 @@ class Commands:
         return await self.status()
 
     async def status(self) -> dict[str, Any]:
-        return {"daemon": self.daemon, "reload": self.last_reload, "jobs": await self.views.jobs(self.config.settings)}
+        jobs = await self.views.jobs(self.config.settings)
+        return {"daemon": self.daemon, "reload": self.last_reload, "file_changed": self._file_changed(), "jobs": jobs}
+
+    def _file_changed(self) -> bool:
+        """Whether the file on disk says something else than the one that was loaded."""
+        settings = self.config.settings
+        try:
+            return bool(self.daemon) and file.read(settings.path) != settings.document
+        except UsageError:
+            return True
+
+    async def do_reload(self, _: Caller) -> dict[str, Any]:
+        if not self.reload:
+            raise BatchdError("No daemon is running, so there is nothing to reload. Start one with `batchd serve`.")
+        if (result := await self.reload())["error"]:
+            raise UsageError(f"{result['error']}\nThe old settings stay live.")
+        return result
 
     async def do_runs(self, _: Caller, job: str | None, count: int) -> list[dict[str, Any]]:
         runs = await self.views.runs(job, count)
@@ -104,6 +123,11 @@ class Commands:
 
     async def do_retry(self, caller: Caller, job: str, keys: list[str]) -> dict[str, Any]:
         order = plan.Order(trigger="retry", keys=await kept.pick(self._store, self._job(job), keys))
+        if not keys and not await self._store.kept.counts(job):
+            nothing = Run(
+                id=0, job=job, plan=plan.make(self.config.settings, self._job(job), order, {}), unfinished=False
+            )
+            return {"run": summarize(nothing) | {"state": "succeeded"}, "exit_code": 0}
         return await self._run(caller, self._job(job), order)
 
     async def do_dismiss(self, caller: Caller, job: str, keys: list[str], delivered: bool) -> dict[str, Any]:
@@ -128,6 +152,8 @@ class Commands:
             await caller.interrupted()
             claim.stop(Interrupted("It was stopped by hand.", by_hand=True))
 
+        if self._file_changed():
+            await caller.emit("notice", "The file has changed since the daemon loaded it. To use it: batchd reload")
         async with self.runner.claim(job) as claim:
             helpers = [asyncio.create_task(watch()), asyncio.create_task(listen())]
             try:
@@ -149,11 +175,11 @@ class Commands:
     async def do_dry_run(self, caller: Caller, path: str, job: str, **options: Any) -> dict[str, Any]:
         from batchd.runner import trial
 
-        file = await self._on_disk(path)
-        chosen = job_named(file.settings, job)
+        config = await self._on_disk(path)
+        chosen = job_named(config.settings, job)
         order = _order(chosen, **options)
         return await _stoppable(
-            caller, trial.dry_run(self.runner, file, chosen, order, lambda each: caller.emit("items", [each]))
+            caller, trial.dry_run(self.runner, config, chosen, order, lambda each: caller.emit("items", [each]))
         )
 
     async def do_probe(self, caller: Caller, path: str, test_mail: str | None) -> list[dict[str, Any]]:
@@ -165,14 +191,14 @@ class Commands:
         await self._store.notes.write(self._job(job).place, {"paused": True, "slot": None})
         self.on_release(job)
         if claim := self._runner and self._runner.claims.get(job):
-            claim.stop(Interrupted("The job was paused.", by_hand=True))
+            claim.stop(Interrupted(f"It was paused. If the job still is: batchd resume {job}", by_hand=True))
             await claim.released.wait()
         return {"job": job, "paused": True}
 
     async def do_resume(self, _: Caller, job: str) -> dict[str, Any]:
         await self._store.notes.write(self._job(job).place, {"paused": False})
         self.on_release(job)
-        return {"job": job, "paused": False}
+        return {"job": job, "paused": False, "unfinished": bool(await self._store.runs.unfinished(job))}
 
     async def do_reset(self, _: Caller, job: str) -> dict[str, Any]:
         async with self.runner.claim(self._job(job)) as claim:

@@ -49,6 +49,8 @@ def _check_job(config: Config, job: Job) -> None:
     for report in job.report:
         for template in templates(report):
             template.check_fields("run", (*FIELDS, "recovered"), "run has no field")
+        if report.url and not report.url.variables & {"run", "summary"}:
+            recipients.url_of(report.url, {**settings.scope, "job": job.name})
         if report.to and settings.smtp and not report.to.variables & {"run", "summary"}:
             try:
                 recipients.allowed(

@@ -7,7 +7,7 @@ from batchd import plugins
 from batchd.config import settings as s
 from batchd.engine.flow import Connectors, scope_of
 from batchd.engine.protocols import Sink
-from batchd.errors import BatchdError
+from batchd.errors import BatchdError, Rejected, UsageError, one_line
 from batchd.http.client import Apis, Client
 from batchd.http.sink import HttpSink
 from batchd.http.source import HttpSource
@@ -46,6 +46,8 @@ class Builder:
     async def build(self, *, marks_only: bool = False) -> Connectors:
         """Everything that can be checked is, before anything is sent."""
         job, source, sink = self._job, self._job.source, await self._sink()
+        if not marks_only:
+            self._try_constants()
         if isinstance(source, s.HttpSource):
             return Connectors(HttpSource(job, source, await self.client(source.api)), sink)
         if isinstance(source, s.PythonSource):
@@ -61,9 +63,19 @@ class Builder:
             async with pool.connection() as connection:
                 marked = await connection.table(f"{job.mark.place}.table", job.mark.table)
                 marker = SqlMarker(job.mark, marked, query, pool, self.scope, sink.fields)
-                await marker.check_grants(connection)
+                await marker.check(connection, self._vintage)
             marker.proven |= marks_only
         return Connectors(query, sink, query if source.key else None, marker)
+
+    def _try_constants(self) -> None:
+        """An expression that fails whatever the record is the file's fault, and must reject none."""
+        scope = scope_of(self.scope, self._vintage)
+        for leaf in (leaf for template in s.templates(self._job.sink) for leaf in template.leaves()):
+            try:
+                if leaf.variables <= scope.keys():
+                    leaf.render(scope)
+            except Rejected as error:
+                raise UsageError(one_line(error)) from None
 
     async def _sink(self) -> Sink:
         job, sink = self._job, self._job.sink

@@ -17,7 +17,7 @@ async def pick(store: Store, job: Job, typed: list[str]) -> list[str] | None:
         with suppress(ValueError):
             forms.append(key_text(from_json(text)))
         found = await store.kept.among(job.name, forms)
-        if (key := next((form for form in forms if form in found and not found[form].dismissed), None)) is None:
+        if (key := next((form for form in forms if form in found), None)) is None:
             raise UsageError(
                 f'--key: {job.name} keeps no record with the key "{text}". See `batchd failures {job.name}`.'
             )

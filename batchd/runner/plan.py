@@ -29,7 +29,8 @@ class Order(Struct, frozen=True, kw_only=True):
 
 def local_time(job: Job, option: str, typed: str) -> datetime:
     try:
-        at = moment(typed)
+        if not 1 < (at := moment(typed)).year < 9000:
+            raise ValueError
         return at.astimezone(job.zone) if at.tzinfo else at.replace(tzinfo=job.zone)
     except (ValueError, OverflowError):
         raise UsageError(
@@ -42,11 +43,9 @@ def make(settings: Settings, job: Job, order: Order, notes: dict[str, Any]) -> P
     if order.since is not None and not job.source.since:
         raise UsageError(f"--since: {job.source.place} has no since, so it would have no effect.")
     if job.source.since:
-        value = (
-            since.comparable(order.since)
-            if order.since
-            else since.value_for_run(job.source.since, stored_since(job, notes))
-        )
+        value = since.value_for_run(job.source.since, stored_since(job, notes))
+        if order.since is not None:
+            value = since.typed_like(order.since, value)
     return Plan(
         trigger=order.trigger,
         scheduled_at=order.at or datetime.now(job.zone).replace(microsecond=0),
@@ -79,6 +78,7 @@ def definition(settings: Settings, job: Job) -> dict[str, Any]:
     return {
         "source": {key: value for key, value in typed["source"].items() if key != "timeout"},
         "place": place,
+        "whole": job.sink.per == "run",
         "vars": {name: value for name, value in settings.vars.items() if name in used},
         "mark": typed.get("mark"),
     }

@@ -4,17 +4,17 @@ import asyncio
 import math
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import AsyncExitStack, aclosing
+from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
 from batchd.config import load, settings
 from batchd.config.units import spell
-from batchd.engine.flow import Flow, internal
+from batchd.engine.flow import Flow, internal, scope_of
 from batchd.engine.preview import preview
 from batchd.engine.protocols import Source
-from batchd.errors import BatchdError, UsageError, one_line
+from batchd.errors import BatchdError, Rejected, UsageError, one_line
 from batchd.http.client import Client
 from batchd.http.wire import NoReply
 from batchd.model import Page, Vintage
@@ -148,6 +148,7 @@ class _JobProbe:
                 )
             else:
                 self._paging(first.page)
+                self._fields(flow, first.page)
             if job.mark:
                 self._note("ok", f"{job.mark.place}: may update {job.mark.table}.")
             if client:
@@ -161,7 +162,7 @@ class _JobProbe:
             [count] = await connection.fetch(f"SELECT COUNT(*) AS due FROM ({bound.body}\n) AS due")
             scans = await connection.scans(bound.typed(bound.limit)) if self._job.mark or source.settings.since else []
             for table, rows in scans:
-                if rows >= LARGE_TABLE or source.query.depends_on("where"):
+                if rows >= LARGE_TABLE or source.query.has_where:
                     size = f", about {plural(rows, 'row')}" if rows else ""
                     self._note(
                         "warning", f"{place}: scans all of {table}{size}. As it grows, index the columns of the WHERE."
@@ -195,10 +196,25 @@ class _JobProbe:
     def _paging(self, page: Page) -> None:
         place, found = self._job.source.place, plural(len(page.records), "record")
         if page.next is None and page.records and isinstance(self._job.source, settings.HttpSource):
-            fix = "If there are more, set next, next_url, {{ page }} or {{ offset }}."
+            given = self._job.source.next or self._job.source.next_url
+            fix = (
+                f"If there are more, {f'check {given.place}' if given else 'set next or next_url, or use {{ page }}'}."
+            )
             self._note("warning", f"{place}: the first page has {found}, and no next page was found. {fix}")
         else:
             self._note("ok", f"{place}: the first page has {found}.")
+
+    def _fields(self, flow: Flow, page: Page) -> None:
+        """An API's records have no list of columns, so a misspelt field shows only as a null."""
+        scope = scope_of(flow.scope, flow.run.vintage)
+        for leaf in (leaf for template in settings.templates(self._job.sink) for leaf in template.leaves()):
+            with suppress(Rejected):
+                if page.records and "record" in leaf.variables and leaf.variables <= {"record", *scope}:
+                    values = leaf.render_each(scope, page.records)
+                    if all(value is None for value in values):
+                        self._note(
+                            "warning", f"{leaf.place}: is null for every record of the first page. Check its spelling."
+                        )
 
     async def _sink(self, client: Client) -> None:
         try:

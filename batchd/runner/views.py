@@ -32,9 +32,11 @@ class Views:
 
     async def _job(self, job: Job) -> dict[str, Any]:
         notes, kept = await self._store.notes.of(job.place), await self._store.kept.counts(job.name)
-        runs = [self._summary(run) for run in await self._store.runs.latest(job.name, 2)]
+        stored = [*await self._store.runs.latest(job.name, 4), *await self._store.runs.unfinished(job.name)]
+        # A resumed run can end after a retry that began later. One that waits to be resumed matters most.
+        stored.sort(key=lambda run: (run.unfinished, run.ended_at or 0), reverse=True)
+        last = next((run for run in map(self._summary, stored) if run["state"] != "running"), None)
         live = self._progress(job.name)
-        last = next((run for run in runs if run["state"] != "running"), None)
         on_schedule = job.schedule and job.enabled and not notes.get("paused")
         coming = next(cron.times(job.schedule, job.zone, time.time()), None) if on_schedule else None
         state = "paused" if notes.get("paused") else "idle" if job.enabled else "disabled"

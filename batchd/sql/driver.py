@@ -35,6 +35,8 @@ class Column(Struct, frozen=True):
     choices: tuple[str, ...] = ()
     default: str | None = None
     generated: bool = False
+    required: bool = False
+    """A new row must be given a value for it."""
 
 
 class Table(Struct, frozen=True):

@@ -1,5 +1,6 @@
 """Marks rows, under the guard: lock them, ask the query about them, and update those that have not changed."""
 
+import re
 from datetime import UTC, datetime
 from operator import itemgetter
 from typing import Any
@@ -49,7 +50,15 @@ class SqlMarker:
         self.proven = source.settings.remembers
         """Marking is known to take rows out of the query, or the job does not rely on it."""
 
-    async def check_grants(self, connection: Connection) -> None:
+    async def check(self, connection: Connection, vintage: Vintage) -> None:
+        """Find out, before anything is sent, whether rows can be marked."""
+        if not set(self._source.settings.key) <= set(self._key_fields):
+            body, fields = self._source.bind(connection, vintage).body, ", ".join(map(quote, self._key_fields))
+            if await connection.fetch(f"SELECT 1 FROM ({body}\n) AS due GROUP BY {fields} HAVING COUNT(*) > 1 LIMIT 1"):
+                raise UsageError(
+                    f"{self._mark.place}.key: several records share a row, which the first to arrive would mark for"
+                    " all. Make the query give one record for each row, or use only_changed in place of the mark."
+                )
         names = {name for each in self._values.values() for name in each.columns}
         if marked_key := [name for name in names if name.lower() in map(str.lower, self._key)]:
             raise UsageError(f'{self._mark.place}: cannot set "{marked_key[0]}", which is the key.')
@@ -99,10 +108,10 @@ class SqlMarker:
                 raise UsageError(f"{self._mark.place}: {one_line(error)}") from None
             await update.write([at for at in due if at not in result.refused], shared, own)
             if outcome == Outcome.DELIVERED:
-                # What the reply gave is kept even for an edited row, unless it would overwrite the row's being due.
-                edited = sorted((result.changed | result.left) & marks.keys() - result.refused.keys())
-                from_reply = {at: {name: own[at][name] for name in marks[at] if name in own[at]} for at in edited}
-                await update.write(edited, {}, from_reply, self._source.query.depends_on)
+                from_reply = {
+                    at: {name: own[at][name] for name in marks[at] if name in own[at]} for at in marks if at in own
+                }
+                await self._store_on_edited(connection, update, records, from_reply, result, vintage)
             result.refused |= update.refused
             marked = [records[at] for at in due if at not in result.refused] if not self.proven else []
             still_due = (
@@ -114,8 +123,33 @@ class SqlMarker:
                 result.after = await self._source.look_up(connection, records, vintage)
             await connection.execute("COMMIT")
         if outcome == Outcome.DELIVERED:
-            self._judge(still_due, update, len(due))
+            self._judge(still_due, update, len(due), result)
         return result
+
+    async def _store_on_edited(
+        self,
+        connection: Connection,
+        update: Update,
+        records: list[Record],
+        given: dict[int, Record],
+        result: Marked,
+        vintage: Vintage,
+    ) -> None:
+        """What the reply gave, such as a remote id, is stored on an edited row too, but never over its state."""
+        changed, left = sorted(result.changed & given.keys()), sorted(result.left & given.keys())
+        if changed:
+            await connection.execute("SAVEPOINT edited")
+            await update.write(changed, {}, given)
+            now_due = await self._source.look_up(connection, [records[at] for at in changed], vintage, ())
+            await connection.set_clock(None)
+            if not all(now_due):
+                await connection.execute("ROLLBACK TO SAVEPOINT edited")
+                left += changed
+        # Among these columns is one that says whether the row is due. A blank is no state, unless it is a time's.
+        columns = self._values[Outcome.DELIVERED].columns
+        times = {name for name, column in columns.items() if re.search("DATE|TIME", column.declared.upper())}
+        untimed = {at: {name: value for name, value in given[at].items() if name not in times} for at in left}
+        await update.write(left, {}, untimed, blanks_only=True)
 
     def _compare(self, records: list[Record], fresh: list[Record | None], result: Marked) -> list[int]:
         pick = itemgetter(*[name for name in self._fields if name in records[0]] or self._source.settings.key)
@@ -141,12 +175,11 @@ class SqlMarker:
                 result.refused[at] = one_line(error)
         return own
 
-    def _judge(self, still_due: list[Record | None], update: Update, rows: int) -> None:
+    def _judge(self, still_due: list[Record | None], update: Update, rows: int, result: Marked) -> None:
         place = f"{self._mark.place}.delivered"
-        if len(update.refused) == rows >= SEVERAL_ROWS and DUPLICATE not in update.codes:
-            raise BatchdError(
-                f"{place}: the table refuses it for every row. Mend the mark.\n{update.refused[min(update.refused)]}"
-            )
+        if len(update.refused) == rows >= SEVERAL_ROWS and DUPLICATE not in update.codes and not self.proven:
+            reason = update.refused[min(update.refused)]
+            result.stop = f"{place}: the table refuses it for every row. Mend it, and use `batchd retry`.\n{reason}"
         if still_due and (all if self.captures(Outcome.DELIVERED) else any)(still_due):
             raise BatchdError(
                 f"{place}: leaves its rows in the query, so they would be sent again and again."

@@ -119,10 +119,8 @@ class Mysql:
             return values.quoted(value.replace("\\", "\\\\") if self._backslashes else value)
         if isinstance(value, datetime) and value.tzinfo:
             if not self.zone:
-                return (
-                    f"CONVERT_TZ({values.literal(value.astimezone(UTC).replace(tzinfo=None))}, '+00:00', @@time_zone)"
-                )
-            value = value.astimezone(self.zone).replace(tzinfo=None)
+                return f"CONVERT_TZ({values.literal(values.wall_time(value, UTC))}, '+00:00', @@time_zone)"
+            value = values.wall_time(value, self.zone)
         return values.literal(value)
 
     def upsert_clause(self, table: Table, key: Sequence[str], names: Sequence[str], version: str | None) -> str:

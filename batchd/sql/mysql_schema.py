@@ -54,4 +54,5 @@ def _column(row: Record) -> Column:
         choices=tuple(choice.replace("''", "'") for choice in choices),
         default=None if row["Default"] is None else words(row["Default"]),
         generated=bool(re.search("(VIRTUAL|STORED|PERSISTENT)", words(row["Extra"]).upper())),
+        required=words(row["Null"]) == "NO" and row["Default"] is None and not words(row["Extra"]) and not choices,
     )

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from batchd.config.settings import SqlSource
@@ -12,6 +13,7 @@ MYSQL = re.compile(
     r"""(?P<comment>(?:--(?=\s|$)|\#)[^\n]*|/\*.*?\*/)|(?P<string>'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""" + COMMON, re.S
 )
 SQLITE = re.compile(r"""(?P<comment>--[^\n]*|/\*.*?\*/)|(?P<string>'[^']*'|"[^"]*")""" + COMMON, re.S)
+OUTERMOST_ONLY = ("SQL_NO_CACHE", "SQL_CACHE", "SQL_BUFFER_RESULT", "SQL_CALC_FOUND_ROWS", "HIGH_PRIORITY")
 NO_ROWS = "SELECT NULL FROM (SELECT 1) AS empty_set WHERE 0"
 
 
@@ -48,11 +50,17 @@ class Query:
         self._parameters = [token for token in tokens if token.kind == "parameter"]
         self._check_parameters()
         self._end = tokens[-1].start + len(tokens[-1].text)
-        top = [at for at, token in enumerate(tokens) if token.depth == 0 and (at == 0 or tokens[at - 1].text != ".")]
+        top = [
+            at
+            for at, token in enumerate(tokens)
+            if token.depth == 0 and (at == 0 or tokens[at - 1].text.upper() not in (".", "FOR"))
+        ]
         ending = [at for at in top if tokens[at].says("ORDER", "LIMIT", "FETCH")]
         self._body_end = tokens[ending[0]].start if ending else self._end
         self._limit = self._find_limit(ending[-1]) if ending and not tokens[ending[-1]].says("ORDER") else None
-        if source.since and self._limit:
+        # An inner LIMIT 1 picks a value, and not which rows are read.
+        inner = any(each.text.upper() == "LIMIT" and after.text != "1" for each, after in pairwise(tokens))
+        if source.since and (self._limit or inner):
             raise UsageError(
                 f"{self._place}: cannot have a LIMIT with since, which would move past the rows left out."
                 " Remove it, and set the job's limit instead."
@@ -62,10 +70,9 @@ class Query:
     def has_limit(self) -> bool:
         return self._limit is not None
 
-    def depends_on(self, column: str) -> bool:
-        """Whether a column may decide which rows are due."""
-        start = next((at for at, token in enumerate(self._tokens) if token.text.upper() == "FROM"), 0)
-        return any(token.text.strip('`"').lower() == column.lower() for token in self._tokens[start:])
+    @property
+    def has_where(self) -> bool:
+        return any(token.kind == "word" and token.text.upper() == "WHERE" for token in self._tokens)
 
     def bind(self, values: Any, literal: Callable[[Any], str]) -> Bound:
         by_token = {
@@ -81,6 +88,9 @@ class Query:
             return "".join([*parts, self._text[start:end]])
 
         body = piece(0, self._body_end)
+        for token in self._tokens[:5]:
+            if token.says(*OUTERMOST_ONLY):
+                body = body.replace(token.text, " ", 1)
         if not (limit := self._limit):
             return Bound(piece(0, self._end), None, "", body)
         if not (count := str(by_token.get(limit, limit.text))).isdecimal():
@@ -111,10 +121,6 @@ class Query:
             problem = "must not lock rows. Remove its locking clause: marking takes the locks that it needs."
         elif re.search(r"(?<!\. )\b(INTO|UPDATE|DELETE)\b", words):
             problem = "must be one SELECT that only reads."
-        elif "{ {" in " ".join(token.text for token in tokens if token.kind != "string") or re.search(
-            r"""['"]\{\{\s*(since|run\.)[^}]*\}\}['"]""", self._text
-        ):
-            problem = 'is not a template. Write :name in it, and add params = { name = "{{ value }}" }.'
         if problem:
             raise UsageError(f"{self._place}: {problem}")
 

@@ -18,6 +18,7 @@ from batchd.sql.pool import Pool
 
 CONCURRENCY = 3
 DEADLOCKS = 5
+UNION_ROWS = 200
 STATEMENT_BYTES = 4 * 2**20
 
 
@@ -71,18 +72,38 @@ class SqlSink:
                 raise Rejected(f"{self._settings.place}: the record has no value for the column {name}")
         for name, field in by_column.items():
             cells.append(map(dialect.literal, map(self._converters[name], [row[field] for row in rows])))
-        head = f"INSERT INTO {self._table.quoted} ({', '.join(map(quote, by_column))}) VALUES "
-        tail = " " + dialect.upsert_clause(self._table, self._key, list(by_column), self._version)
-        return self._pack(head, [f"({','.join(row)})" for row in zip(*cells, strict=True)], tail)
+        literals, tail = (
+            list(zip(*cells, strict=True)),
+            dialect.upsert_clause(self._table, self._key, list(by_column), self._version),
+        )
+        lacking = [each.name for each in columns.values() if each.required and each.name not in by_column]
+        head = f"INSERT INTO {self._table.quoted} ({', '.join(map(quote, [*by_column, *lacking]))})"
+        if not lacking:
+            return self._pack(f"{head} VALUES ", ",", [f"({','.join(row)})" for row in literals], f" {tail}")
+        # An INSERT must give these columns even for a row that exists, so it takes them from that row.
+        selects = [self._with_current(dict(zip(by_column, row, strict=True)), lacking) for row in literals]
+        batches = [selects[start : start + UNION_ROWS] for start in range(0, len(selects), UNION_ROWS)]
+        return [
+            each
+            for batch in batches
+            for each in self._pack(f"{head} SELECT * FROM (", " UNION ALL ", batch, f") AS given WHERE 1 {tail}")
+        ]
 
-    def _pack(self, head: str, rows: list[str], tail: str) -> list[str]:
-        statement = f"{head}{','.join(rows)}{tail}"
+    def _with_current(self, row: dict[str, str], lacking: list[str]) -> str:
+        where = " AND ".join(f"{quote(name)} = {row[name]}" for name in self._key)
+        current = [f"(SELECT {quote(name)} FROM {self._table.quoted} WHERE {where})" for name in lacking]
+        return f"SELECT {', '.join(f'{value} AS batchd_{n}' for n, value in enumerate([*row.values(), *current]))}"
+
+    def _pack(self, head: str, between: str, rows: list[str], tail: str) -> list[str]:
+        statement = f"{head}{between.join(rows)}{tail}"
         try:
             size, largest = len(statement.encode()), self._dialect.largest_statement
         except UnicodeEncodeError:
             raise Rejected(f"{self._settings.place}: a text is not valid Unicode") from None
         if len(rows) > 1 and size > min(largest, STATEMENT_BYTES):
-            return self._pack(head, rows[: len(rows) // 2], tail) + self._pack(head, rows[len(rows) // 2 :], tail)
+            return self._pack(head, between, rows[: len(rows) // 2], tail) + self._pack(
+                head, between, rows[len(rows) // 2 :], tail
+            )
         if size > largest:
             raise Rejected(f"{self._settings.place}: the record takes {size} bytes, which is over max_allowed_packet")
         return [statement]

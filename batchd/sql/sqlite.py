@@ -68,7 +68,7 @@ class Sqlite:
         if type(value) is str:
             return f"CAST({values.literal(value.encode())} AS TEXT)" if "\0" in value else values.quoted(value)
         if isinstance(value, datetime) and value.tzinfo:
-            value = value.astimezone(UTC).replace(tzinfo=None)
+            value = values.wall_time(value, UTC)
         return values.literal(value)
 
     def upsert_clause(self, table: Table, key: Sequence[str], names: Sequence[str], version: str | None) -> str:
@@ -148,4 +148,5 @@ def _column(row: Record) -> Column:
         row["type"],
         default=row["dflt_value"] and row["dflt_value"].strip("'"),
         generated=row["hidden"] > 0,
+        required=bool(row["notnull"]) and row["dflt_value"] is None and not row["pk"],
     )

@@ -1,7 +1,7 @@
 """Sets columns of many rows by key, in few statements, and finds the rows whose values are refused."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 from batchd.errors import one_line
@@ -28,9 +28,10 @@ class Update:
         positions: list[int],
         shared: Record,
         own: dict[int, Record],
-        if_null: Callable[[str], bool] = lambda _: False,
+        *,
+        blanks_only: bool = False,
     ) -> None:
-        """Give every row the `shared` values and its `own`. Columns for which `if_null` holds keep what they have."""
+        """Give every row the `shared` values and its `own`. With `blanks_only`, only where it has NULL or ''."""
         groups: dict[tuple[str, ...], list[int]] = defaultdict(list)
         if own:
             for at in positions:
@@ -40,7 +41,7 @@ class Update:
         for names, group in groups.items():
             step = CASES if names else len(group)
             for start in range(0, len(group) if names or shared else 0, step):
-                await self._write(group[start : start + step], shared, names, own, if_null)
+                await self._write(group[start : start + step], shared, names, own, blanks_only)
 
     async def _write(
         self,
@@ -48,7 +49,7 @@ class Update:
         shared: Record,
         names: tuple[str, ...],
         own: dict[int, Record],
-        if_null: Callable[[str], bool],
+        blanks_only: bool,
     ) -> None:
         literal = self._connection.literal
         assignments = [f"{quote(name)} = {literal(value)}" for name, value in shared.items()]
@@ -58,7 +59,9 @@ class Update:
                 [f"WHEN {test} THEN {literal(own[at][name])}" for test, at in zip(tests, rows, strict=True)]
             )
             value = f"CASE {subject} {cases} END" if len(rows) > 1 else literal(own[rows[0]][name])
-            assignments.append(f"{quote(name)} = {f'COALESCE({quote(name)}, {value})' if if_null(name) else value}")
+            if blanks_only:
+                value = f"CASE WHEN COALESCE(LENGTH({quote(name)}), 0) = 0 THEN {value} ELSE {quote(name)} END"
+            assignments.append(f"{quote(name)} = {value}")
         statement = f"UPDATE {self._table} SET {', '.join(assignments)} WHERE {self.condition(rows)}"
         try:
             if len(statement.encode()) > self._connection.largest_statement:
@@ -72,7 +75,7 @@ class Update:
                 self.codes.add(error.code)
             else:
                 for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :]):
-                    await self._write(half, shared, names, own, if_null)
+                    await self._write(half, shared, names, own, blanks_only)
 
     def _cases(self, rows: list[int]) -> tuple[str, list[str]]:
         literal = self._connection.literal

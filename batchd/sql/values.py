@@ -37,6 +37,13 @@ def literal(value: Any) -> str:
     raise Rejected(f"a {type(value).__name__} cannot be a SQL value")
 
 
+def wall_time(value: datetime, zone: tzinfo) -> datetime:
+    try:
+        return value.astimezone(zone).replace(tzinfo=None)
+    except OverflowError:
+        raise Rejected(f"a time in the year {value.year} is out of range in the database's zone") from None
+
+
 def refuse_repeats(names: list[str]) -> None:
     folded = [name.lower() for name in names]
     if repeated := [name for name in names if folded.count(name.lower()) > 1]:
@@ -67,11 +74,11 @@ def converter(column: Column, zone: tzinfo | None) -> Callable[[Any], Any]:
     def converted(value: Any) -> Any:
         try:
             result = None if value is None else convert(value, column)
+            if zone and column.kind == "datetime" and result and result.tzinfo:
+                return wall_time(result, zone)
         except (ValueError, TypeError, ArithmeticError, OSError) as error:
             reason = error.args[0] if type(error) is _Unfit else f"{type(value).__name__} value does not convert"
-            raise Rejected(f"the column {column.name}, a {column.declared[:60]}, cannot take it: {reason}") from None
-        if zone and column.kind == "datetime" and result and result.tzinfo:
-            return result.astimezone(zone).replace(tzinfo=None)
+            raise Rejected(f"the column {column.name} ({column.declared[:60]}) cannot take it: {reason}") from None
         return result
 
     return converted
@@ -130,7 +137,7 @@ def _binary(value: Any, column: Column) -> bytes:
 
 
 def _moment(value: Any, column: Column) -> datetime:
-    if isinstance(value, int | float | Decimal) and 1e8 < value < 1e14:
+    if isinstance(value, int | float | Decimal) and (1e8 < value < 1e10 or 1e11 < value < 1e13):
         value = datetime.fromtimestamp(float(value) / (1000 if value > 1e11 else 1), UTC)
     at = moment(value)
     # MySQL would round up, perhaps into the next day, where MariaDB cuts.

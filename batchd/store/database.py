@@ -1,4 +1,4 @@
-"""The state file, and the one thread that touches it.
+"""The state file, and the thread that does its work.
 
 SQLite gives up the GIL for every row it steps through, and winning it back from a busy event loop is slow. So calls
 here pass many keys as one JSON text, and get one row back.
@@ -24,6 +24,7 @@ from batchd.store.schema import MIGRATIONS
 P = ParamSpec("P")
 R = TypeVar("R")
 S = TypeVar("S", bound="Section")
+CHECKPOINT_PAGES = 4000
 SLICE = 5000
 """Rows that one call deletes, so that clearing up after a huge run holds up no other job."""
 
@@ -40,11 +41,39 @@ class Database:
             except BaseException:
                 self.connection.close()
                 raise
-        self.thread = ThreadPoolExecutor(1, thread_name_prefix="store")
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="store")
+        self._queued = self._finished = 0
+        self._checkpoint_pages: int | None = None
 
     def close(self) -> None:
-        self.thread.shutdown()
+        self._thread.shutdown()
         self.connection.close()
+
+    def queue(self, work: Callable[[], R]) -> Awaitable[R]:
+        """Its place in the order is fixed at once, and it runs even if whoever awaits it is cancelled."""
+
+        def call() -> R:
+            try:
+                return self._run(work, CHECKPOINT_PAGES)
+            finally:
+                self._finished += 1
+
+        self._queued += 1
+        return asyncio.shield(asyncio.get_running_loop().run_in_executor(self._thread, call))
+
+    async def soon(self, work: Callable[[], None]) -> None:
+        """For one small write. If the thread is idle it is done on the spot, which costs far less than waking it."""
+        if self._queued == self._finished:
+            self._run(work, 0)  # a checkpoint waits for the disk, so it is left to the thread
+        else:
+            await self.queue(work)
+
+    def _run(self, work: Callable[[], R], checkpoint_pages: int) -> R:
+        with self.explaining():
+            if checkpoint_pages != self._checkpoint_pages:
+                self.connection.execute(f"PRAGMA wal_autocheckpoint = {checkpoint_pages}").close()
+                self._checkpoint_pages = checkpoint_pages
+            return work()
 
     def _create(self) -> None:
         """Built aside and renamed, so that a state file without a version is always damage, never a first start."""
@@ -67,7 +96,7 @@ class Database:
         self.connection.executescript(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
             "PRAGMA secure_delete = OFF; PRAGMA cache_size = -4000; PRAGMA temp_store = MEMORY;"
-            "PRAGMA wal_autocheckpoint = 4000; PRAGMA journal_size_limit = 40000000"
+            "PRAGMA journal_size_limit = 40000000"
         )
         _migrate(self.connection, version)
 
@@ -118,15 +147,9 @@ class Section:
 
 
 def threaded(method: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P], Awaitable[R]]:
-    """Queue the call at once, which fixes its order; the result is awaited."""
-
     @wraps(method)
     def queue(self: S, /, *args: P.args, **kwargs: P.kwargs) -> Awaitable[R]:
-        def call() -> R:
-            with self.database.explaining():
-                return method(self, *args, **kwargs)
-
-        return asyncio.get_running_loop().run_in_executor(self.database.thread, call)
+        return self.database.queue(lambda: method(self, *args, **kwargs))
 
     return queue
 

@@ -24,7 +24,6 @@ class Kept(Struct, kw_only=True):
     dismissed: bool = False
     shown_key: Any
     error: str
-    digest: int
     superseded: bool = False
     """For unknown: `record` is a newer version than the one that may have arrived."""
     origin: str
@@ -95,9 +94,9 @@ class KeptRecords(Section):
         return self._pages(job, "+outcome = 'deferred' AND NOT +dismissed AND +queued_in IS NULL AND run != ?", run)
 
     def picked(self, job: str, keys: list[str] | None, run: int = 0) -> AsyncIterator[list[Kept]]:
-        """Those with these keys, or all, unless an unfinished run has them in its spool."""
-        among = "?2 IS NULL OR +key IN (SELECT value FROM json_each(?2))"
-        condition = f"({among}) AND NOT +dismissed AND +queued_in IS NULL AND run != ?3"
+        """Those with these keys, or all that were not dismissed; unless an unfinished run has them in its spool."""
+        among = "?2 IS NULL AND NOT +dismissed OR +key IN (SELECT value FROM json_each(?2))"
+        condition = f"({among}) AND +queued_in IS NULL AND run != ?3"
         return self._pages(job, condition, keys and as_json(keys), run)
 
     async def _pages(self, job: str, condition: str, *values: Any) -> AsyncIterator[list[Kept]]:

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import defaultdict
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 from msgspec import Struct
 from msgspec.structs import astuple
@@ -15,6 +16,10 @@ from batchd.store.packing import pack, unpack
 from batchd.store.runs import Run, packed
 from batchd.store.seen import log_keys
 
+ROWS_AT_ONCE = 256
+Unsent: TypeAlias = dict[int, tuple[str, str | None, Record | None]]
+"""By position: the outcome, error and marks of records that are not to be sent."""
+
 
 class Part(Struct):
     """Records that joined a chunk together. A chunk that spans pages has several parts."""
@@ -23,11 +28,12 @@ class Part(Struct):
     read_at: float = 0
     waits: bool = False
     """An earlier chunk holds another version of one of these, and must finish first."""
-    settled: dict[int, tuple[str, str | None, Record | None]] = {}
-    """By position: the outcome, error and marks of records that are not to be sent."""
+    settled: Unsent = {}
     origins: list[str] | None = None
     vintage: Vintage | None = None
-    """The last two belong to records that were kept by an earlier run."""
+    """These two belong to records that were kept by an earlier run."""
+    first_origin: str | None = None
+    """For one message of everything that was deferred and is read afresh: if it comes out the same, so does its key."""
 
     def packed(self) -> bytes:
         return pack(astuple(self))
@@ -104,8 +110,8 @@ class Spool(Section):
                 )
 
     def _insert(self, table: str, rows: list[tuple[int, int, bytes]]) -> None:
-        for start in range(0, len(rows), 256):
-            some = rows[start : start + 256]
+        for start in range(0, len(rows), ROWS_AT_ONCE):
+            some = rows[start : start + ROWS_AT_ONCE]
             self.execute(
                 f"INSERT INTO {table} VALUES {','.join(['(?,?,?)'] * len(some))}", [v for row in some for v in row]
             )
@@ -158,7 +164,12 @@ class Spool(Section):
     async def _write_journal(self) -> None:
         while waiters := self._waiters:
             rows = [(run, chunk, pack(entries)) for (run, chunk), entries in self._entries.items()]
-            commit = self._commit(rows, self._flushed)
+            small = not self._flushed and len(rows) <= ROWS_AT_ONCE  # one statement is its own transaction
+            commit = (
+                self.database.soon(partial(self._insert, "journal", rows))
+                if small
+                else self._commit(rows, self._flushed)
+            )
             self._entries.clear()
             self._waiters, self._flushed, failure = [], False, None
             try:
@@ -172,10 +183,8 @@ class Spool(Section):
 
     @threaded
     def _commit(self, rows: list[tuple[int, int, bytes]], flushed: bool) -> None:
-        if not flushed and len(rows) <= 256:
-            return self._insert("journal", rows)  # one statement is its own transaction
         with self.transaction(flushed=flushed):
-            return self._insert("journal", rows)
+            self._insert("journal", rows)
 
     async def finish(self, run: Run, departure: Departure) -> None:
         await self._finish(run, packed(run.tally), packed(run.standing), departure)
