@@ -1,6 +1,7 @@
 """The daemon's life: start, reload, stop."""
 
 import asyncio
+import gc
 import os
 import signal
 import time
@@ -75,7 +76,12 @@ class Daemon:
         self._commands, self._runner, self._web = commands, commands.runner, web
         self._tasks, self._reloading = asyncio.TaskGroup(), asyncio.Lock()
         self._scheduler = Scheduler(self._runner, self._tasks)
-        self._runner.on_change = lambda: systemd.notify(STATUS=self._status())
+        self._runner.on_change = self._changed
+
+    def _changed(self) -> None:
+        systemd.notify(STATUS=self._status())
+        if not self._runner.claims:  # collections are rare during runs, so catch up while no job would feel one
+            asyncio.get_running_loop().call_soon(gc.collect)
 
     async def live(self, stop: asyncio.Event, wake: asyncio.Event) -> None:
         """`wake` without `stop` means reload. Signals that come during a reload make one more."""

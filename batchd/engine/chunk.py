@@ -31,6 +31,8 @@ class Chunk:
         for part in parts:
             self.presettled |= {len(self.records) + at: outcome for at, outcome in part.settled.items()}
             self.records += part.records
+        self.weight = 2 * self.size + len(self.records) * (150 + 50 * len(self.records[0]))
+        """About the memory that it takes, with its requests."""
         self.origins = [origin for part in parts for origin in part.origins or ()]
         self.vintage = parts[0].vintage or run.vintage
         self.waits = any(part.waits for part in parts)

@@ -16,8 +16,8 @@ from batchd.errors import BatchdError, Interrupted, Rejected, TooLarge, one_line
 from batchd.redaction import excerpt
 from batchd.store.spool import Entry, Unsent
 
-WINDOW_BYTES = 3 * 2**20
-WIDEST_WINDOW_BYTES = 16 * 2**20
+WINDOW_BYTES = 12 * 2**20
+WIDEST_WINDOW_BYTES = 28 * 2**20
 """The window grows to this only while the sink has slots that nothing fills."""
 LOAD_RECORDS, LOAD_BYTES = 1000, 2**20
 
@@ -190,8 +190,7 @@ class Delivery:
             while not flow.ending:
                 if not queue.is_ready():
                     await flow.until(queue.is_ready)
-                message = queue.take()
-                await self._attempt(message, me)
+                await self._attempt(queue.take(), me)  # in a variable, it would keep its chunk alive while we idle
                 self._busy.discard(me)
                 queue.done()
         except Exception as error:

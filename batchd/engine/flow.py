@@ -95,12 +95,12 @@ class Flow:
     def admit(self, chunk: Chunk) -> None:
         if chunk.unfinished:  # the guard may have withdrawn all of it
             self.window[chunk.number] = chunk
-            self.window_bytes += chunk.size
+            self.window_bytes += chunk.weight
 
     def release(self, chunk: Chunk) -> None:
         self.resize(-chunk.size)
         if self.window.pop(chunk.number, None):
-            self.window_bytes -= chunk.size
+            self.window_bytes -= chunk.weight
 
     def resize(self, difference: int) -> None:
         self.store.spool.sizes[self.run.id] += difference

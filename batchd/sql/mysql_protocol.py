@@ -55,17 +55,18 @@ class Cursor(aiomysql.SSCursor):  # type: ignore[misc]
         self._rest = data[used:]
         if used:
             return used
-        packet, size = bytearray(), rows.CONTINUED
+        pieces, size = list[bytes](), rows.CONTINUED
         while size == rows.CONTINUED:
-            packet += await self._take(size := int.from_bytes((await self._take(4))[:3], "little"))
-            if len(packet) > LARGEST_ROW:
+            pieces.append(await self._take(size := int.from_bytes((await self._take(4))[:3], "little")))
+            if len(pieces) * rows.CONTINUED > LARGEST_ROW:
                 raise OperationalError(ROW_TOO_LARGE, "a row is over the limit of 128 MiB; leave it out of the query")
+        packet = b"".join(pieces)
         if packet[0] == 0xFF:
-            raise_mysql_exception(bytes(packet))
+            raise_mysql_exception(packet)
         if packet[0] == 0xFE and len(packet) < 9:
             self._result.unbuffered_active = False
         else:
-            records.append(rows.row(bytes(packet), 0, columns))
+            records.append(rows.row(packet, 0, columns))
         return len(packet)
 
     async def _take(self, size: int) -> bytes:

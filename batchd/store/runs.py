@@ -195,4 +195,5 @@ class Runs(Section):
         if self.one("PRAGMA freelist_count") > 16_000:
             self.connection.executescript("PRAGMA incremental_vacuum(2000)")
             return True
+        self.execute("PRAGMA shrink_memory")
         return False

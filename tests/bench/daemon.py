@@ -81,6 +81,7 @@ async def over_time(rig):
             if number % 10 == 0:
                 await rig.project.reload(daemon)
             if number in (100, 600, 1100):
+                await asyncio.sleep(0.5)
                 marks.append(footprint(daemon))
     yield "Warm; after 500 runs and 50 reloads; after 1,000 and 100", "no growth", "; ".join(marks)
 
