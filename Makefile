@@ -55,10 +55,10 @@ bench: binary build/peers/ready
 
 binary: $(VENV)/dev
 	tests/need binutils
-	$(BIN)/pyinstaller --log-level WARN --noconfirm --onefile --name batchd --specpath build --paths . \
+	$(BIN)/pyinstaller --log-level WARN --noconfirm --onefile --strip --name batchd --specpath build --paths . \
 		--add-data '$(CURDIR)/batchd/cli/assets:batchd/cli/assets' \
 		--add-data '$(CURDIR)/batchd/daemon/assets:batchd/daemon/assets' --collect-data tzdata \
-		$(addprefix --exclude-module ,mypy pytest setuptools pydantic playwright yaml tkinter PIL numpy uvicorn) \
+		$(addprefix --exclude-module ,mypy pytest setuptools pydantic playwright yaml tkinter PIL numpy uvicorn greenlet twisted) \
 		batchd/__main__.py
 
 constraints:

@@ -1,9 +1,10 @@
 """A query as a source, and as the guard: the same query, asked about a few keys."""
 
 import re
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, nullcontext
-from datetime import datetime
+from datetime import datetime, timedelta
 from operator import itemgetter
 from typing import Any
 
@@ -16,7 +17,7 @@ from batchd.sql.driver import Connection, Kind, Refused, quote
 from batchd.sql.pool import Pool
 from batchd.sql.query import Bound, Query
 from batchd.sql.values import among
-from batchd.sql.zone import ServerZone
+from batchd.sql.zone import ServerZone, fetch_at_offset
 
 LOOKUP_KEYS = 5000
 UNKNOWN_COLUMN = re.compile(r"(?:Unknown column '|no such column: )([\w.$]+)")
@@ -143,19 +144,18 @@ class SqlSource:
         key = self.settings.key
         # A row is looked up by its key, so a key's own columns go first.
         for name in sorted(names, key=lambda name: name not in key):
-            twice = []
+            twice: dict[timedelta, list[tuple[Record, datetime]]] = defaultdict(list)
             for record in records:
-                if record[name]:
-                    record[name], *later = self._zone.instants(record[name])
-                    twice += [(record, instant) for instant in later]
-            if twice and key and name not in key:
-                pick = itemgetter(*key)
-                columns = f"{', '.join(map(quote, key))}, UNIX_TIMESTAMP({quote(name)}) AS batchd_instant"
+                if wall := record[name]:
+                    record[name], *later = self._zone.instants(wall)
+                    if later and key and name not in key:
+                        twice[wall - record[name].replace(tzinfo=None)].append((record, later[0]))
+            # At the offset from before the change, the earlier instant reads as it did, and the later one does not.
+            for offset, group in twice.items():
+                pick, columns = itemgetter(*key), ", ".join(map(quote, [*key, name]))
                 await connection.set_clock(vintage.as_of)
-                rows = await connection.fetch(
-                    self.lookup(connection, [pick(record) for record, _ in twice], vintage, columns)
-                )
-                true = {pick(row): int(row["batchd_instant"] or 0) for row in rows}
-                for record, instant in twice:
-                    if true.get(pick(record)) == int(instant.timestamp()):
-                        record[name] = instant
+                query = self.lookup(connection, [pick(record) for record, _ in group], vintage, columns)
+                walls = {pick(row): row[name] for row in await fetch_at_offset(connection, query, offset)}
+                for record, later_instant in group:
+                    if walls.get(pick(record)) != record[name].replace(tzinfo=None) + offset:
+                        record[name] = later_instant

@@ -3,9 +3,10 @@
 The server sends them as wall times. Its zone may be known only as SYSTEM, so the server is asked for the offsets.
 """
 
-from datetime import UTC, date, datetime, time, timedelta
+from datetime import UTC, date, datetime, time, timedelta, timezone
 from typing import NamedTuple
 
+from batchd.model import Record
 from batchd.sql.driver import Connection
 
 DAY, STEP = 86400, 900
@@ -40,6 +41,15 @@ class ServerZone:
         if before == after or late.timestamp() < change:
             return [early]
         return [early, late] if early.timestamp() < change else [late]
+
+
+async def fetch_at_offset(connection: Connection, query: str, offset: timedelta) -> list[Record]:
+    """UNIX_TIMESTAMP would be simpler, but through a derived table MySQL computes it from the wall time."""
+    zone = timezone(offset).tzname(None).removeprefix("UTC") or "+00:00"
+    await connection.execute(f"SET @batchd_zone = @@time_zone, time_zone = '{zone}'")
+    rows = await connection.fetch(query)  # after an error, the connection is not used again
+    await connection.execute("SET time_zone = @batchd_zone")
+    return rows
 
 
 async def _offsets(connection: Connection, instants: list[int]) -> list[timedelta]:
