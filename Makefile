@@ -22,6 +22,7 @@ demo: $(VENV)/run
 
 test: $(VENV)/dev
 	tests/need mariadb chromium
+	$(BIN)/python -m compileall -q batchd
 	$(PYTEST)
 
 $(MYSQL84)/bin/mysqld:
@@ -51,6 +52,7 @@ build/peers/ready: tests/bench/peers.txt
 
 bench: binary build/peers/ready
 	tests/need mariadb
+	$(BIN)/python -m compileall -q batchd
 	$(BIN)/python -m tests.bench $(ARGS)
 
 binary: $(VENV)/dev

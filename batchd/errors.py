@@ -32,6 +32,10 @@ class Unavailable(BatchdError):
         self.patience = patience
 
 
+class TimedOut(Unavailable):
+    """The server may still be at work on the call."""
+
+
 class Interrupted(BatchdError):
     """A run was asked to stop. Nothing is wrong with it."""
 

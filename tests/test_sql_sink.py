@@ -136,3 +136,12 @@ async def test_time_that_is_out_of_range_rejects_only_its_record(batchd, db, wri
     write([{"id": n, "at": at} for n, at in enumerate(["0001-01-01T00:00:00Z", 20270301090000, 1803891600])])
     (await batchd.run()).has(3, delivered=1, rejected=2)
     assert db("SELECT * FROM t") == [(2, datetime(2027, 3, 1, 4))]
+
+
+async def test_records_of_mixed_shapes_share_statements_unless_their_order_matters(batchd, db, write):
+    db("CREATE TABLE t (id INT PRIMARY KEY, a INT, b INT)")
+    write([{"id": n, "ab"[n % 2]: n, f"other{n}": 1} for n in range(40)])
+    assert (await batchd.run("--dry-run"))["messages"][0]["sql"].count("INSERT") == 2
+    write([{"id": 1, "a": 1, "b": 1}, {"id": 1, "a": 2}], per="run")
+    await batchd.run()
+    assert db("SELECT * FROM t") == [(1, 2, 1)]

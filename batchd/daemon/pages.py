@@ -1,5 +1,6 @@
 """The read-only web side: status page, metrics and health."""
 
+import asyncio
 import base64
 import hmac
 from collections.abc import Awaitable, Callable
@@ -79,10 +80,10 @@ class _Site:
     async def overview(self, _: web.Request) -> web.Response:
         status = await self._commands.status()
         history = {job["job"]: await self._commands.views.runs(job["job"], CHART_RUNS) for job in status["jobs"]}
-        return _page("overview.html", **status, history=history, slots=CHART_RUNS, root="")
+        return await _page("overview.html", **status, history=history, slots=CHART_RUNS, root="")
 
     async def run(self, request: web.Request) -> web.Response:
-        return _page("run.html", **await self._commands.views.log(int(request.match_info["run"])), root="../")
+        return await _page("run.html", **await self._commands.views.log(int(request.match_info["run"])), root="../")
 
     async def metrics(self, _: web.Request) -> web.Response:
         status, runner = await self._commands.status(), self._commands.runner
@@ -97,8 +98,9 @@ class _Site:
         return web.Response(text=_asset(request.path[1:]), content_type=ASSETS[request.path[1:]])
 
 
-def _page(name: str, **values: Any) -> web.Response:
-    return web.Response(text=HTML.get_template(name).render(values), content_type="text/html")
+async def _page(name: str, **values: Any) -> web.Response:
+    """A page of many jobs takes long enough to stall their runs."""
+    return web.Response(text=await asyncio.to_thread(HTML.get_template(name).render, values), content_type="text/html")
 
 
 async def start(commands: Commands, host: str, port: int) -> web.AppRunner:

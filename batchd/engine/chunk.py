@@ -50,6 +50,8 @@ class Chunk:
         """Positions, status, attempt, seconds and verdict, for the run's log."""
         self.request_count = 0
         self.started: float | None = None
+        self.seconds = 0.0
+        """From its first request to its last reply."""
         self.journal = latest(journal)
         for entry in self.journal:
             if entry.state == "finished":

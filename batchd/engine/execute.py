@@ -28,8 +28,7 @@ class Execution:
     async def execute(self, *, resumed: bool, limit: int | None) -> None:
         async def steps() -> None:
             await self._recover()
-            journal = await flow.store.spool.journal(flow.run.id) if resumed else {}
-            self._delivery = Delivery(flow, journal, resumed=resumed, limit=limit)
+            self._delivery = Delivery(flow, resumed=resumed, limit=limit)
             reader = Reader(flow, flow.store.spool.append, self._spool_limit)
             if reader.read_first and not flow.run.reading.done:
                 flow.spooled = 0

@@ -3,8 +3,8 @@
 import asyncio
 import random
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -84,6 +84,15 @@ class Flow:
             async with asyncio.timeout(seconds):
                 while not condition():
                     await self._changed.wait()
+
+    @contextmanager
+    def wanting_marks(self) -> Iterator[None]:
+        self.wants_marks = True
+        self.wake()
+        try:
+            yield
+        finally:
+            self.wants_marks = False
 
     def stop(self, error: Exception) -> None:
         """End the run once what is in flight has been settled and marked. The first reason stands."""

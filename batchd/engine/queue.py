@@ -9,8 +9,8 @@ from batchd.engine.outage import PROBES, Outage
 
 
 class Queue:
-    def __init__(self, flow: Flow, outage: Outage) -> None:
-        self._flow, self._outage = flow, outage
+    def __init__(self, flow: Flow) -> None:
+        self._flow, self.outage = flow, Outage()
         self.fresh: deque[Message] = deque()
         self._again: deque[Message] = deque()
         self.backing_off: dict[Message, asyncio.TimerHandle] = {}
@@ -48,7 +48,7 @@ class Queue:
             return False
         if self.backing_off and self.concurrency == 1:
             return False  # strict order
-        return bool(self._again or (self.fresh and len(self._outage.failing) < PROBES))
+        return bool(self._again or (self.fresh and len(self.outage.failing) < PROBES))
 
     def take(self) -> Message:
         if self._again:

@@ -13,6 +13,7 @@ from batchd.model import Record, Vintage
 from batchd.store.spool import Entry
 
 STALE_AFTER = 3.0
+SLOW_LOOKUP = 1.0
 AHEAD = 500
 """Records that are checked along with a stale one, since they have waited just as long."""
 
@@ -60,8 +61,7 @@ class Refresher:
                 continue
             began, records = flow.loop.time(), [chunk.records[at] for chunk, at in places]
             fresh = await flow.fresh(records, vintage)
-            # However slow the query is, checking takes no more than a tenth of the run.
-            self._stale_after = max(STALE_AFTER, min(10 * (flow.loop.time() - began), 2 * self._stale_after))
+            self._adapt(flow.loop.time() - began)
             if not self._probed:
                 self._probed = True
                 await self._refuse_unstable(records, fresh, vintage)
@@ -70,6 +70,12 @@ class Refresher:
             now = flow.loop.time()
             for chunk, at in places:
                 chunk.checked[at] = now
+
+    def _adapt(self, seconds: float) -> None:
+        """A slow query is asked less often. Without a mark it need not be asked at all: the next run sees any edit."""
+        self._stale_after = max(STALE_AFTER, min(10 * seconds, 2 * self._stale_after))
+        if seconds > SLOW_LOOKUP and not self._flow.job.mark:
+            self._guarded = False
 
     async def _apply(self, found: list[tuple[Chunk, int, Record | None]], vintage: Vintage) -> None:
         flow = self._flow

@@ -4,9 +4,9 @@ import random
 from collections import defaultdict
 
 from batchd.config.units import spell
-from batchd.engine.chunk import Message
+from batchd.engine.chunk import Chunk, Message
 from batchd.engine.flow import Flow, backoff
-from batchd.engine.outage import SEVERAL, Outage
+from batchd.engine.outage import SEVERAL
 from batchd.engine.protocols import Answer, Verdict
 from batchd.engine.queue import Queue
 from batchd.errors import BatchdError, Rejected, one_line
@@ -16,8 +16,8 @@ from batchd.store.spool import Entry
 
 
 class Settler:
-    def __init__(self, flow: Flow, queue: Queue, outage: Outage) -> None:
-        self._flow, self._queue, self._outage = flow, queue, outage
+    def __init__(self, flow: Flow, queue: Queue) -> None:
+        self._flow, self._queue, self._outage = flow, queue, queue.outage
         self._rejected_in_a_row = self._unknown_in_a_row = 0
         self._captures = {
             outcome for outcome in ("delivered", "rejected") if flow.marker and flow.marker.captures(outcome)
@@ -42,7 +42,7 @@ class Settler:
             if verb in ("retry", "throttled", "stop"):
                 again[verb] += positions
             else:
-                entries += self.entries(message, positions, verb, each, answer)
+                entries += self.entries(message.chunk, positions, verb, each, answer)
         through = "delivered" in last or "rejected" in last
         cleared = self._outage.got_through() if through else []
         if entries:
@@ -65,14 +65,14 @@ class Settler:
             await self._split(message, error)
         else:
             entries = self.entries(
-                message, message.positions, "rejected", Verdict("rejected", excerpt(one_line(error))), None
+                message.chunk, message.positions, "rejected", Verdict("rejected", excerpt(one_line(error))), None
             )
             self._count(entries)
             message.chunk.taken.update(message.positions)
             await self._flow.settle(message.chunk, entries)
 
     def entries(
-        self, message: Message, positions: list[int], outcome: str, verdict: Verdict, answer: Answer | None
+        self, chunk: Chunk, positions: list[int], outcome: str, verdict: Verdict, answer: Answer | None
     ) -> list[Entry]:
         """Journal entries for an outcome, with the values that its mark takes from the reply."""
         error, marker = None if outcome == "delivered" else one_line(verdict.error or outcome), self._flow.marker
@@ -86,7 +86,7 @@ class Settler:
                         [at],
                         outcome,
                         error,
-                        marker.capture(outcome, message.chunk.records[at], message.chunk.vintage, reply),
+                        marker.capture(outcome, chunk.records[at], chunk.vintage, reply),
                     )
                 )
             except Rejected as failure:

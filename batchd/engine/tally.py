@@ -54,7 +54,7 @@ def log_chunk(flow: Flow, chunk: Chunk, outcomes: dict[str, int]) -> list[dict[s
             "chunk": chunk.number,
             "records": sum(outcomes.values()),
             "outcomes": dict(outcomes),
-            "seconds": round(flow.loop.time() - chunk.started, 3) if chunk.started is not None else 0,
+            "seconds": round(chunk.seconds, 4),
             "unlisted_requests": count - len(requests),
             "requests": [
                 {

@@ -117,6 +117,8 @@ class Mysql:
     def literal(self, value: Any) -> str:
         if type(value) is str:
             return values.quoted(value.replace("\\", "\\\\") if self._backslashes else value)
+        if type(value) is int:
+            return str(value)
         if isinstance(value, datetime) and value.tzinfo:
             if not self.zone:
                 return f"CONVERT_TZ({values.literal(values.wall_time(value, UTC))}, '+00:00', @@time_zone)"

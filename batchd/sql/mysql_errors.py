@@ -2,7 +2,7 @@
 
 import ssl
 
-from batchd.errors import BatchdError, Unavailable
+from batchd.errors import BatchdError, TimedOut, Unavailable
 from batchd.model import PATIENCE
 from batchd.redaction import excerpt
 from batchd.sql.driver import Refused
@@ -24,12 +24,16 @@ FIXES = {
 }
 
 
+class Deadlock(Unavailable):
+    """The transaction was rolled back, and can be repeated at once."""
+
+
 def explain(place: str, error: Exception, timeout: float) -> BatchdError:
     cause = error.__cause__ or error
     if isinstance(cause, ssl.SSLCertVerificationError):
         return Refused(f"{place}: the server's certificate is not trusted: {cause.verify_message}. Set ca_file.")
     if isinstance(error, TimeoutError):
-        return Unavailable(
+        return TimedOut(
             f"{place}: the server has not answered in time. If it needs longer, raise timeout.", patience=2 * timeout
         )
     code, words = (
@@ -37,7 +41,7 @@ def explain(place: str, error: Exception, timeout: float) -> BatchdError:
     )
     words = excerpt(str(words), 300).rstrip(".")
     if code in BUSY:
-        return Unavailable(f"{place}: {words} ({code}).", patience=PATIENCE)
+        return (Deadlock if code == DEADLOCK else Unavailable)(f"{place}: {words} ({code}).", patience=PATIENCE)
     if code in GONE:
         fix = " Check the url, and that the server is up." if code == 2003 else ""
         return Unavailable(f"{place}: {words}.{fix}", patience=max(10, 2 * timeout))

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeAlias
 
+from batchd.codec import text
 from batchd.config import settings
 from batchd.config.templates import fields_used
 from batchd.engine.flow import scope_of
@@ -13,8 +14,11 @@ from batchd.errors import Rejected, Unavailable, UsageError
 from batchd.model import Record, Scope, Vintage
 from batchd.sql import values
 from batchd.sql.driver import Connection, Refused, Table, quote
-from batchd.sql.mysql_errors import DEADLOCK, OUT_OF_RANGE
+from batchd.sql.mysql_errors import OUT_OF_RANGE, Deadlock
 from batchd.sql.pool import Pool
+
+Shape: TypeAlias = tuple[tuple[str, str], ...]
+"""The columns that a record gives, each with its field."""
 
 CONCURRENCY = 3
 DEADLOCKS = 5
@@ -60,34 +64,41 @@ class SqlSink:
     def prepare(self, records: list[Record], origins: Callable[[int], str], vintage: Vintage) -> list[str]:
         columns = self._settings.columns
         rows = columns.render_each(scope_of(self._scope, vintage), records) if columns else records
-        # A field that a record lacks leaves its column untouched, so each set of fields has its own statement.
-        return [each for fields, group in groupby(rows, tuple) for each in self._statements(fields, list(group))]
+        # A field that a record lacks leaves its column untouched, so each set of columns has its own statement.
+        shapes = {fields: self._columns_of(fields) for fields in set(map(tuple, rows))}
+        if len(set(shapes.values())) > 1 and self._has_distinct_keys(rows, shapes):
+            rows = sorted(rows, key=lambda row: shapes[tuple(row)])
+        groups = groupby(rows, lambda row: shapes[tuple(row)])
+        return [statement for shape, group in groups for statement in self._statements(dict(shape), list(group))]
 
-    def _statements(self, fields: tuple[str, ...], rows: list[Record]) -> list[str]:
-        dialect, columns = self._dialect, self._columns
-        by_column = {columns[field.lower()].name: field for field in fields if field.lower() in columns}
-        cells = []
+    def _columns_of(self, fields: tuple[str, ...]) -> Shape:
+        columns = self._columns
+        return tuple(sorted((columns[field.lower()].name, field) for field in fields if field.lower() in columns))
+
+    def _has_distinct_keys(self, rows: list[Record], shapes: dict[tuple[str, ...], Shape]) -> bool:
+        """If not, their order matters."""
+        keys = {text([row[field] for name, field in shapes[tuple(row)] if name in self._key]).lower() for row in rows}
+        return len(keys) == len(rows)
+
+    def _statements(self, fields: dict[str, str], rows: list[Record]) -> list[str]:
+        """`fields`: for each column, the field that gives it."""
+        given = {name: [row[field] for row in rows] for name, field in fields.items()}
         for name in self._required:
-            if name not in by_column or any(row[by_column[name]] is None for row in rows):
+            if None in given.get(name, [None]):
                 raise Rejected(f"{self._settings.place}: the record has no value for the column {name}")
-        for name, field in by_column.items():
-            cells.append(map(dialect.literal, map(self._converters[name], [row[field] for row in rows])))
-        literals, tail = (
-            list(zip(*cells, strict=True)),
-            dialect.upsert_clause(self._table, self._key, list(by_column), self._version),
-        )
-        lacking = [each.name for each in columns.values() if each.required and each.name not in by_column]
-        head = f"INSERT INTO {self._table.quoted} ({', '.join(map(quote, [*by_column, *lacking]))})"
+        cells = [map(self._dialect.literal, map(self._converters[name], column)) for name, column in given.items()]
+        lacking = [each.name for each in self._columns.values() if each.required and each.name not in given]
+        head = f"INSERT INTO {self._table.quoted} ({', '.join(map(quote, [*given, *lacking]))})"
+        tail = self._dialect.upsert_clause(self._table, self._key, list(given), self._version)
         if not lacking:
-            return self._pack(f"{head} VALUES ", ",", [f"({','.join(row)})" for row in literals], f" {tail}")
+            tuples = [f"({','.join(row)})" for row in zip(*cells, strict=True)]
+            return self._pack(f"{head} VALUES ", ",", tuples, f" {tail}")
         # An INSERT must give these columns even for a row that exists, so it takes them from that row.
-        selects = [self._with_current(dict(zip(by_column, row, strict=True)), lacking) for row in literals]
-        batches = [selects[start : start + UNION_ROWS] for start in range(0, len(selects), UNION_ROWS)]
-        return [
-            each
-            for batch in batches
-            for each in self._pack(f"{head} SELECT * FROM (", " UNION ALL ", batch, f") AS given WHERE 1 {tail}")
-        ]
+        selects = [self._with_current(dict(zip(given, row, strict=True)), lacking) for row in zip(*cells, strict=True)]
+        head, tail, statements = f"{head} SELECT * FROM (", f") AS given WHERE 1 {tail}", []
+        for start in range(0, len(selects), UNION_ROWS):
+            statements += self._pack(head, " UNION ALL ", selects[start : start + UNION_ROWS], tail)
+        return statements
 
     def _with_current(self, row: dict[str, str], lacking: list[str]) -> str:
         where = " AND ".join(f"{quote(name)} = {row[name]}" for name in self._key)
@@ -101,9 +112,8 @@ class SqlSink:
         except UnicodeEncodeError:
             raise Rejected(f"{self._settings.place}: a text is not valid Unicode") from None
         if len(rows) > 1 and size > min(largest, STATEMENT_BYTES):
-            return self._pack(head, between, rows[: len(rows) // 2], tail) + self._pack(
-                head, between, rows[len(rows) // 2 :], tail
-            )
+            halves = rows[: len(rows) // 2], rows[len(rows) // 2 :]
+            return [each for half in halves for each in self._pack(head, between, half, tail)]
         if size > largest:
             raise Rejected(f"{self._settings.place}: the record takes {size} bytes, which is over max_allowed_packet")
         return [statement]
@@ -119,7 +129,7 @@ class SqlSink:
             async with self._pool.connection() as connection:
                 refusal = await self._execute(connection, statements)
         except Unavailable as error:
-            if f"({DEADLOCK})" in str(error) and deadlocks < DEADLOCKS:
+            if isinstance(error, Deadlock) and deadlocks < DEADLOCKS:
                 return await self._send(statements, _doubt, deadlocks + 1)
             return Answer(Verdict("retry", str(error)), unreachable=True)
         except Refused as error:

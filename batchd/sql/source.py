@@ -11,7 +11,7 @@ from typing import Any
 from batchd.codec import from_json
 from batchd.config import settings
 from batchd.engine.flow import scope_of
-from batchd.errors import BatchdError, ReadLost, Rejected, Unavailable, UsageError, nearest
+from batchd.errors import BatchdError, ReadLost, Rejected, TimedOut, Unavailable, UsageError, nearest
 from batchd.model import Page, Record, Scope, Unreadable, Vintage
 from batchd.sql.driver import Connection, Kind, Refused, quote
 from batchd.sql.pool import Pool
@@ -92,7 +92,8 @@ class SqlSource:
                             yield Page(records, True)
             yield Page(records, None)  # the connection is free again by now, for marking
         except Unavailable as error:
-            raise ReadLost(str(error)) from None
+            # Starting a query that is too slow over and over would only pile its copies up in the server.
+            raise ReadLost(str(error), now=not isinstance(error, TimedOut)) from None
 
     async def fresh(self, records: list[Record], vintage: Vintage) -> list[Record | None]:
         async with self._pool.connection() as connection:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from batchd.config.settings import Database
-from batchd.errors import Unavailable, UsageError, nearest
+from batchd.errors import TimedOut, Unavailable, UsageError, nearest
 from batchd.model import PATIENCE, Record
 from batchd.redaction import excerpt
 from batchd.sql import values
@@ -47,7 +47,7 @@ class Sqlite:
                 return await asyncio.get_running_loop().run_in_executor(self._thread, work, self._raw)
         except TimeoutError:
             self.close()
-            raise Unavailable(
+            raise TimedOut(
                 f"{place}: has not answered in time. If it needs longer, raise timeout.", patience=0
             ) from None
         except sqlite3.IntegrityError as error:

@@ -26,6 +26,8 @@ def literal(value: Any) -> str:
     """Anything but a str, whose escaping depends on the server."""
     if value is None:
         return "NULL"
+    if isinstance(value, datetime):
+        return f"'{value.isoformat(' ')}'"
     if isinstance(value, int):
         return str(int(value))
     if isinstance(value, bytes):
@@ -39,7 +41,8 @@ def literal(value: Any) -> str:
 
 def wall_time(value: datetime, zone: tzinfo) -> datetime:
     try:
-        return value.astimezone(zone).replace(tzinfo=None)
+        local = value.astimezone(zone)
+        return datetime.combine(local, local.time())
     except OverflowError:
         raise Rejected(f"a time in the year {value.year} is out of range in the database's zone") from None
 
