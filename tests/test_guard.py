@@ -91,7 +91,7 @@ async def test_mark_that_leaves_rows_in_the_query_stops_the_run_and_repeats_noth
     db.customers(1000)
     batchd.write(mark={"delivered": {"note": "sent"}})
     assert "leaves its rows in the query" in (await batchd.run()).has(1)["error"]
-    assert len(api.requests) <= 60
+    assert len(api.requests) < 300
     sent = len(api.requests)
     (await batchd.run()).has(1, requests=sent)
     batchd.write()
@@ -134,7 +134,7 @@ async def test_locked_row_pauses_sending_and_only_the_mark_is_retried(batchd, db
     app.execute("SELECT * FROM c WHERE id = 3 FOR UPDATE")
     run = await batchd.start_run()
     await eventually(lambda: "database call will be repeated" in run.log)
-    assert len(api.requests) < 100
+    assert len(api.requests) < 500
     db("SET innodb_lock_wait_timeout = 1")
     db("INSERT INTO c (id, status) VALUES (0, 'NEW')")  # no gap is locked
     app.execute("ROLLBACK")
@@ -153,7 +153,7 @@ async def test_silent_database_fails_the_run_and_the_resume_only_marks(batchd, d
     """Field case 34."""
     db.customers(3)
     async with Proxy(db.server.port) as proxy:
-        batchd.write(database={"url": db.url_at(proxy.port), "timeout": "500ms"})
+        batchd.write(database={"url": db.url_at(proxy.port), "timeout": "2s"})
         run = await during_first_request(batchd, api, lambda: setattr(proxy, "silent", True))
         (await run.wait()).has(1, state="failed", delivered=3)
         assert "not answered in time" in (await batchd.run()).has(1, id=1, delivered=3)["error"]

@@ -34,7 +34,7 @@ async def test_request_reports(batchd, db, api, origin):
     reports = [
         {"url": f"{origin.url}/slack"},
         {
-            "url": f"{origin.url}/beat?sig=%2Fa&job={{{{ job }}}}&at={{{{ run.limited_by }}}}",
+            "url": f"{origin.url}/beat?sig=%2Fa&job={{{{ job }}}}&at={{{{ summary[:11] }}}}",
             "on": "always",
             "body": {"n": "{{ run.delivered }}"},
         },
@@ -43,7 +43,7 @@ async def test_request_reports(batchd, db, api, origin):
     await batchd.run()
     await batchd.run()
     assert [each.json for each in origin.requests if each.path == "/beat"] == [{"n": 1}, {"n": 0}]
-    assert origin.requests[-1].raw_path == "/beat?sig=%2Fa&job=j&at=the%20source"
+    assert origin.requests[-1].raw_path == "/beat?sig=%2Fa&job=j&at=j%20succeeded"
     assert [each.json["text"][:24] for each in origin.requests if each.path == "/slack"] == ["j succeeded: 1 delivered"]
 
 

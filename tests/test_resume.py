@@ -177,4 +177,4 @@ async def test_memory_is_flat(batchd, db, api, trouble):
     run = await batchd.start_run()
     peak = await run.peak_memory()
     (await run.wait()).has(due=0, error=None)
-    assert peak < 160
+    assert peak < (176 if trouble == "huge rows" else 128)

@@ -47,6 +47,8 @@ class Delivery:
         flow, queue = self._flow, self._queue
         if flow.holds:
             return "marking"
+        if not flow.window:
+            return "the source"
         if self._at_turn:
             return "the rate limit"
         if len(self._busy) >= queue.concurrency or queue.backing_off:
