@@ -11,14 +11,14 @@ from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 from batchd.errors import Rejected
 from batchd.model import Time, Unreadable
 
-
-def _digits(number: Decimal) -> str:
-    # str() gives 0E-8. The bound keeps 1e999999999 from becoming a gigabyte of zeros.
-    return format(number, "f") if abs(number.adjusted()) < 400 else str(number)
+LARGEST_EXPONENT = 400
+"""Keeps 1e999999999 from becoming a gigabyte of zeros."""
 
 
-def _number(number: Decimal) -> msgspec.Raw | None:
-    return msgspec.Raw(_digits(number)) if number.is_finite() else None
+def _digits(value: Decimal) -> msgspec.Raw | None:
+    if not value.is_finite():
+        return None
+    return msgspec.Raw(format(value, "f") if abs(value.adjusted()) <= LARGEST_EXPONENT else str(value))  # never 0E-8
 
 
 def _other(value: Any) -> Any:
@@ -31,9 +31,9 @@ def _other(value: Any) -> Any:
     raise TypeError(f"a {type(value).__name__} is not data")
 
 
-_ENCODER = msgspec.json.Encoder(enc_hook=_other, decimal_format=_number)
+_ENCODER = msgspec.json.Encoder(enc_hook=_other, decimal_format=_digits)
 _SORTED = msgspec.json.Encoder(
-    enc_hook=lambda value: str.__str__(str(value)), decimal_format=_number, order="deterministic"
+    enc_hook=lambda value: str.__str__(str(value)), decimal_format=_digits, order="deterministic"
 )
 _DECODER = msgspec.json.Decoder(float_hook=Decimal)
 
@@ -70,6 +70,14 @@ def key_text(value: Any) -> str:
     if type(value) in (tuple, list):
         return ",".join([key_text(part).replace(",", "\\,") for part in value])
     return text(value).replace("\\", "\\\\").replace("\0", "\\0")
+
+
+def number(value: Any) -> Decimal:
+    """A number, or its text. Raises ValueError or ArithmeticError otherwise, and for one too large to compute with."""
+    result = Decimal(int(value) if isinstance(value, bool) else str(value))
+    if not result.is_finite() or abs(result.adjusted()) > LARGEST_EXPONENT:
+        raise ValueError("the number is out of range")
+    return result
 
 
 def moment(value: Any) -> datetime:

@@ -9,6 +9,7 @@ from typing import Any
 import structlog
 from structlog.typing import EventDict, FilteringBoundLogger, Processor
 
+from batchd.errors import BatchdError
 from batchd.redaction import redact_all
 
 log: FilteringBoundLogger = structlog.get_logger()
@@ -62,3 +63,13 @@ def _is_journal() -> bool:
         stderr = os.fstat(2)
         return stream == f"{stderr.st_dev}:{stderr.st_ino}"
     return False
+
+
+def internal(error: Exception) -> BatchdError:
+    """Any exception as an error that can be shown. One that is a fault of ours is logged with its trace."""
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, BatchdError):
+        return error
+    log.error("internal error", error=type(error).__name__, trace=frames(error))
+    return BatchdError(f"batchd has a fault ({type(error).__name__}); its log has the trace. Nothing is lost.\n{error}")

@@ -129,3 +129,8 @@ class Context(Protocol):
         """For a sink: the same whenever this message is repeated."""
 
     def api(self, name: str) -> Api: ...
+
+
+def scope_of(base: Scope, vintage: Vintage) -> dict[str, Any]:
+    """What every template of a job sees."""
+    return {**base, "run": {"id": vintage.run, "scheduled_at": vintage.scheduled_at}, "since": vintage.since}

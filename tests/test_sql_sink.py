@@ -142,6 +142,6 @@ async def test_records_of_mixed_shapes_share_statements_unless_their_order_matte
     db("CREATE TABLE t (id INT PRIMARY KEY, a INT, b INT)")
     write([{"id": n, "ab"[n % 2]: n, f"other{n}": 1} for n in range(40)])
     assert (await batchd.run("--dry-run"))["messages"][0]["sql"].count("INSERT") == 2
-    write([{"id": 1, "a": 1, "b": 1}, {"id": 1, "a": 2}], per="run")
+    write([{"id": 1, "a": 1, "b": 1}, {"id": "1", "a": 2}], per="run")
     await batchd.run()
     assert db("SELECT * FROM t") == [(1, 2, 1)]

@@ -70,9 +70,10 @@ def test_template(source, expected):
     assert Template("t", source).render(SCOPE) == expected
 
 
-def test_text_that_is_no_number_is_not_zero():
+@pytest.mark.parametrize("typed", ["12,50", "nan", "1e400000"])
+def test_text_that_is_no_number_is_not_zero(typed):
     with pytest.raises(Rejected):
-        Template("t", "{{ '12,50' | float }}").render({})
+        Template("t", "{{ typed | int }}").render({"typed": typed})
 
 
 def test_fields_that_a_template_uses():

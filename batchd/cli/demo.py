@@ -13,8 +13,8 @@ from typing import Any
 from aiohttp import web
 
 from batchd.cli import alone
-from batchd.cli.init import render
 from batchd.cli.login import PASSWORD_VARIABLE, Login
+from batchd.cli.writing import render
 from batchd.sql.driver import Connection
 
 ROWS, PER_SECOND = 5300, 1000

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from batchd.cli.login import toml
+from batchd.cli.writing import toml
 from batchd.sql.driver import Column, Connection, Table, quote
 
 ABOUT_SENDING = re.compile(r"sync|export|push|upload|(^|_)(sent|processed)($|_)", re.IGNORECASE)

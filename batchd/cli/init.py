@@ -3,15 +3,13 @@
 import asyncio
 import os
 import re
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 from urllib.parse import SplitResult, unquote, unquote_plus
 
-from jinja2 import Environment, StrictUndefined
-
 from batchd.cli import guess
-from batchd.cli.login import Login, toml, without_login
+from batchd.cli.login import Login, without_login
+from batchd.cli.writing import render, toml
 from batchd.config.convert import Place, convert
 from batchd.config.kinds import HttpUrl
 from batchd.config.secrets import SENSITIVE
@@ -19,31 +17,6 @@ from batchd.errors import BatchdError, UsageError
 from batchd.sql.driver import Refused, parts_of, quote
 
 PRIVATE = re.compile(r"passw|secret|token|salt|(^|_)hash($|_)|api_?key", re.IGNORECASE)
-
-
-def _key(name: str) -> str:
-    return name if re.fullmatch(r"[\w-]+", name, re.ASCII) else toml(name)
-
-
-def render(name: str, **values: Any) -> str:
-    """The files that batchd writes are full of {{ }}, so their own templates use << >> and <% %>."""
-    jinja = Environment(
-        variable_start_string="<<",
-        variable_end_string=">>",
-        block_start_string="<%",
-        block_end_string="%>",
-        trim_blocks=True,
-        undefined=StrictUndefined,
-        keep_trailing_newline=True,
-    )
-    jinja.filters |= {
-        "toml": toml,
-        "key": _key,
-        "table": lambda pairs: ", ".join(f"{_key(k)} = {toml(v)}" for k, v in pairs.items()),
-    }
-    return jinja.from_string(
-        files("batchd.cli").joinpath("assets", f"{name}.jinja").read_text(encoding="utf-8")
-    ).render(values)
 
 
 def write_file(given: str | None, database: str, table: str, url: str) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """A database named on the command line, for the commands that write a file about it."""
 
-import json
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -15,11 +14,6 @@ from batchd.sql.driver import Connection
 from batchd.sql.pool import Pool
 
 PASSWORD_VARIABLE = "BATCHD_DB_PASSWORD"
-
-
-def toml(value: object) -> str:
-    """JSON's strings and lists are TOML's too."""
-    return json.dumps(value, ensure_ascii=False)
 
 
 def without_login(url: SplitResult, *, keep_user: bool) -> SplitResult:

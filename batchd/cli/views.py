@@ -26,7 +26,7 @@ def status(result: dict[str, Any]) -> None:
         outcome = "worked." if reload["ok"] else f"failed, so the old settings are live:\n{reload['error']}"
         say(f"The reload of {when(reload['at'])} {outcome}")
     if result["file_changed"] and not (reload and reload["error"]):
-        say("The file has changed since the daemon loaded it. To use it: batchd reload")
+        say(text.FILE_CHANGED)
     say()
     rows = []
     for job in jobs:

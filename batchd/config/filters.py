@@ -13,7 +13,7 @@ from typing import Any
 
 from jinja2.filters import FILTERS as JINJA
 
-from batchd.codec import from_json, moment, text, to_json
+from batchd.codec import from_json, moment, number, text, to_json
 
 OMIT = object()
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -106,21 +106,21 @@ def _format(form: str, *values: Any) -> str:
 def _number(convert: Callable[[Decimal], Any]) -> Callable[..., Any]:
     """Jinja's `int` and `float` make 0 of whatever they cannot read."""
 
-    def number(value: Any, default: Any = OMIT) -> Any:
+    def converted(value: Any, default: Any = OMIT) -> Any:
         try:
-            return convert(Decimal(int(value) if isinstance(value, bool) else text(value)))
+            return convert(number(value))
         except (ArithmeticError, ValueError):
             if default is OMIT:
                 raise ValueError("a value is not a number") from None
             return default
 
-    return number
+    return converted
 
 
 def _round(value: Any, precision: int = 0, method: str = "common") -> Decimal:
     """Halves go away from zero, as in SQL."""
     mode = {"common": ROUND_HALF_UP, "ceil": ROUND_CEILING, "floor": ROUND_FLOOR}[method]
-    return Decimal(text(value)).quantize(Decimal(1).scaleb(-precision), mode, Context(prec=100))
+    return number(value).quantize(Decimal(1).scaleb(-precision), mode, Context(prec=100))
 
 
 OWN: dict[str, Callable[..., Any]] = {

@@ -237,6 +237,15 @@ class Job(Table, frozen=True, kw_only=True):
         return self.place.removeprefix("jobs.")
 
     @property
+    def bulk(self) -> bool:
+        return self.sink.per != "record"
+
+    @property
+    def guarded(self) -> bool:
+        """Whether a SQL row that has waited is read again before it is sent."""
+        return self.mark.guard if self.mark else self.source.remembers
+
+    @property
     def zone(self) -> ZoneInfo:
         return self.timezone or ZoneInfo("UTC")
 

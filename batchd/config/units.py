@@ -78,8 +78,8 @@ def zone(value: Any) -> ZoneInfo:
 
 def spell(seconds: float) -> str:
     """A duration for people to read."""
-    if seconds < 1:
-        return f"{seconds * 1000:.{0 if seconds >= 0.001 else 1}f}ms"
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.{1 if 0 < seconds < 0.001 else 0}f}ms"
     if seconds < 60:
         return f"{seconds:.3g}s"
     for (large, large_name), (small, small_name) in (((86400, "d"), (3600, "h")), ((3600, "h"), (60, "m"))):

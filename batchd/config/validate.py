@@ -124,7 +124,12 @@ def _job(file: Settings, job: Job) -> None:
         for path in templates(end, "path") if isinstance(end, HttpSource | HttpSink) else ():
             _need("://" not in path.source.split("?")[0], end, "path", "is added to base_url. Leave the host out.")
         for key in ("path", "params"):
-            _need("urlencode" not in repr(getattr(end, key, "")), end, key, "is encoded by batchd. Remove urlencode.")
+            _need(
+                not re.search(r"\|\s*urlencode\b", repr(getattr(end, key, ""))),
+                end,
+                key,
+                "is encoded by batchd. Remove urlencode.",
+            )
     if isinstance(job.sink, HttpSink):
         _http_sink(file, job, job.sink, since)
     elif isinstance(job.sink, SqlSink):

@@ -12,8 +12,8 @@ from typing import Any
 
 from batchd.codec import from_json, to_json
 from batchd.daemon import address
-from batchd.engine.flow import internal
 from batchd.errors import BatchdError
+from batchd.logs import internal
 from batchd.redaction import redact
 from batchd.runner.commands import Commands
 from batchd.store.directory import hand_over

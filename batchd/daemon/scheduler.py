@@ -9,9 +9,8 @@ from datetime import datetime
 
 from batchd.config.settings import Job
 from batchd.daemon import slots
-from batchd.engine.flow import internal
 from batchd.errors import headline
-from batchd.logs import log
+from batchd.logs import internal, log
 from batchd.runner.attempt import Attempt
 from batchd.runner.plan import Order
 from batchd.runner.runner import Runner

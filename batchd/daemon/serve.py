@@ -14,9 +14,8 @@ from batchd import __version__, logs
 from batchd.daemon import control, systemd
 from batchd.daemon.scheduler import Scheduler
 from batchd.daemon.web import Web
-from batchd.engine.flow import internal
 from batchd.errors import BatchdError, Interrupted, UsageError, headline
-from batchd.logs import log
+from batchd.logs import internal, log
 from batchd.redaction import redact
 from batchd.report.text import plural
 from batchd.runner import config

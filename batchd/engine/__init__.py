@@ -1,1 +1,1 @@
-"""The four steps of a run: read, deliver, settle and mark. Knows nothing of HTTP or SQL."""
+"""The four steps of a run: read, deliver, settle and mark. Imports no connector."""

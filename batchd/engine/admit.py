@@ -7,9 +7,9 @@ from typing import Any
 from msgspec import Struct, field
 
 from batchd.config.settings import SqlSource
-from batchd.engine.flow import Flow, scope_of
+from batchd.engine.flow import Flow
 from batchd.errors import BatchdError, Rejected, UsageError, nearest
-from batchd.model import Outcome, Record, Unreadable, Vintage
+from batchd.model import Outcome, Record, Unreadable, Vintage, scope_of
 from batchd.store.kept import Kept
 from batchd.store.spool import Arrival, Part
 

@@ -31,9 +31,7 @@ class Delivery:
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(self._feed())]
                 while not (flow.ending or self._fed):
-                    queue.low = (
-                        2 * queue.concurrency if flow.job.sink.per != "record" else max(4 * queue.concurrency, 256)
-                    )
+                    queue.low = 2 * queue.concurrency if flow.job.bulk else max(4 * queue.concurrency, 256)
                     tasks += [group.create_task(self._work()) for _ in range(len(tasks) - 1, queue.concurrency)]
                     await flow.until(lambda: flow.ending or self._fed, 0.25)  # a reload may raise the concurrency
                 for task in tasks:

@@ -8,6 +8,7 @@ from batchd.engine.deliver import Delivery
 from batchd.engine.flow import Flow
 from batchd.engine.mark import Marking, waiting_in
 from batchd.engine.read import Reader
+from batchd.engine.requeue import review_kept
 from batchd.errors import BatchdError
 from batchd.model import PATIENCE
 
@@ -56,7 +57,7 @@ class Execution:
 
     async def _read(self, reader: Reader) -> None:
         try:
-            await reader.review_kept()
+            await review_kept(self._flow)
             self._read_failure = await reader.read()
         except Exception as error:
             self._flow.stop(error)
@@ -89,6 +90,9 @@ class Execution:
             # A wait of just PATIENCE is allowed, and takes a moment to end in progress.
             if now - flow.progressed_at >= PATIENCE + 30:
                 flow.stop(
-                    BatchdError(f"{job.place}: no progress in 15 minutes, waiting for {cause}. The run goes on later.")
+                    BatchdError(
+                        f"{job.place}: no progress in {PATIENCE // 60} minutes, waiting for {cause}."
+                        " The run goes on later."
+                    )
                 )
         deadline.reschedule(flow.loop.time() + self._stop_timeout)

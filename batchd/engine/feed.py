@@ -46,7 +46,7 @@ class Feeder:
                 if chunk.waits or flow.job.chunk_by_chunk:
                     await self._drain(past_suspects=not chunk.waits)
                 flow.admit(chunk)
-                self._enqueue(chunk.messages(bulk=flow.job.sink.per != "record"), room)
+                self._enqueue(chunk.messages(bulk=flow.job.bulk), room)
                 if (room := room - chunk.unsettled) < 0:
                     return False
             await self._wait_for_room()

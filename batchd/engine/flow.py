@@ -6,33 +6,23 @@ from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from batchd.backoff import backoff
 from batchd.config.settings import Job
 from batchd.engine.chunk import Chunk
 from batchd.engine.identity import Identity
 from batchd.engine.protocols import Guard, Marker, Sink, Source
 from batchd.errors import BatchdError, Unavailable, headline
-from batchd.logs import frames, log
+from batchd.logs import internal, log
 from batchd.model import Record, Scope, Vintage
 from batchd.store import Store
 from batchd.store.runs import Run
 from batchd.store.spool import Entry
 
 T = TypeVar("T")
-FIRST_BACKOFF, LONGEST_BACKOFF = 0.5, 60
 SLOW_DATABASE = 1.0
 """Seconds that a mark may take before sending pauses."""
-
-
-def backoff(failures: int, *, jitter: float) -> float:
-    """Seconds to wait after so many failures in a row. `jitter` is from 0 to 1."""
-    return min(FIRST_BACKOFF * 2.0 ** min(failures - 1, 20), LONGEST_BACKOFF) * (1 + jitter) / 2
-
-
-def scope_of(base: Scope, vintage: Vintage) -> dict[str, Any]:
-    """What every template of a job sees."""
-    return {**base, "run": {"id": vintage.run, "scheduled_at": vintage.scheduled_at}, "since": vintage.since}
 
 
 @dataclass(frozen=True)
@@ -65,6 +55,8 @@ class Flow:
         """Reasons to send nothing for now."""
         self.database_failing = 0
         self.spool_full = False
+        self.lookup_seconds = deque([0.0], maxlen=3)
+        """How long the guard's last answers took."""
         self.wants_marks = False
         """Delivery is waiting for marks, so they should not wait for company."""
         self.proven = self.marker is None
@@ -152,15 +144,10 @@ class Flow:
                 self.wake()
 
     async def fresh(self, records: list[Record], vintage: Vintage) -> list[Record | None]:
-        guard = self.guard
-        assert guard
-        return await self.patiently(lambda: guard.fresh(records, vintage))
+        async def ask() -> list[Record | None]:
+            assert self.guard
+            began, found = self.loop.time(), await self.guard.fresh(records, vintage)
+            self.lookup_seconds.append(self.loop.time() - began)
+            return found
 
-
-def internal(error: Exception) -> BatchdError:
-    while isinstance(error, ExceptionGroup):
-        error = error.exceptions[0]
-    if isinstance(error, BatchdError):
-        return error
-    log.error("internal error", error=type(error).__name__, trace=frames(error))
-    return BatchdError(f"batchd has a fault ({type(error).__name__}); its log has the trace. Nothing is lost.\n{error}")
+        return await self.patiently(ask)

@@ -26,7 +26,7 @@ async def preview(flow: Flow, show: Callable[[dict[str, Any]], Awaitable[None]])
             for at, (_, error, _) in chunk.presettled.items():
                 chunk.taken.add(at)
                 await refuse(chunk, at, error)
-            for message in chunk.messages(bulk=flow.job.sink.per != "record"):
+            for message in chunk.messages(bulk=flow.job.bulk):
                 await render(chunk, message.positions)
 
     async def refuse(chunk: Chunk, position: int, error: object) -> None:

@@ -8,16 +8,17 @@ from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from itertools import groupby
 
+from batchd.backoff import backoff
 from batchd.engine import since
-from batchd.engine.admit import Admission, by_vintage
+from batchd.engine.admit import Admission
 from batchd.engine.cut import WHOLE, Cutter
-from batchd.engine.flow import Flow, backoff
+from batchd.engine.flow import Flow
+from batchd.engine.requeue import due_kept, part_of
 from batchd.errors import BatchdError, ReadLost, UsageError, headline, nearest
 from batchd.logs import log
-from batchd.model import Outcome, Page
-from batchd.store.kept import Kept
+from batchd.model import Page
 from batchd.store.runs import Run
-from batchd.store.spool import Arrival, Part
+from batchd.store.spool import Arrival
 
 RESTARTS = 4
 
@@ -47,19 +48,6 @@ class Reader:
             reading.done = True
             await self._store(Arrival())
         return None
-
-    async def review_kept(self) -> None:
-        """Note which kept rows have left the query, so that their return can be told from their staying."""
-        flow = self._flow
-        if flow.guard and flow.marker and not self._reading.pages:
-            async for page in flow.store.kept.present(flow.run.job):
-                for vintage, group in by_vintage([each for each in page if each.outcome != Outcome.DEFERRED]).items():
-                    fresh = await flow.fresh([each.record for each in group], vintage)
-                    gone = [each for each, now in zip(group, fresh, strict=True) if now is None]
-                    for each in gone:
-                        each.gone = True
-                    await flow.store.kept.write(flow.run.job, gone)
-                    await flow.store.kept.write(flow.run.job, drop=[each.key for each in gone if each.dismissed])
 
     def _room(self, limit: int | None) -> float:
         return math.inf if limit is None else limit - (self._reading.read - self._reading.skipped)
@@ -165,60 +153,14 @@ class Reader:
         return True
 
     async def _queue_kept(self) -> None:
-        flow, run = self._flow, self._flow.run
-        picking = run.plan.trigger in ("retry", "dismiss")
-        pages = (
-            flow.store.kept.picked(run.job, run.plan.keys, run.id)
-            if picking
-            else flow.store.kept.deferred(run.job, run.id)
-        )
-        bulk, last = flow.job.sink.per != "record", None
-        async for page in pages:
-            if (room := self._room(run.plan.limit)) < len(page):
-                del page[max(0, int(room)) :]
-            if not page:
-                break
-            if run.plan.trigger == "dismiss":
-                page = await self._release_superseded(page)
-            if picking:
-                await self._unmark(page)
-            arrival = Arrival(queued=[each.key for each in page])
-            for company, group in groupby(page, lambda each: (each.vintage, bulk and each.message)):
-                if company != last:
-                    self._cutter.close()
-                last = company
-                arrival.parts += self._cutter.cut(self._part_of(list(group)), {})
-            self._reading.read += len(page)
-            await self._store(arrival)
-
-    def _part_of(self, group: list[Kept]) -> Part:
-        sent = self._flow.run.plan.trigger == "dismiss"
-        return Part(
-            [each.record for each in group],
-            settled={
-                at: ("delivered", None, each.marks if each.outcome == Outcome.DELIVERED else None)
-                for at, each in enumerate(group)
-                if sent or each.outcome == Outcome.DELIVERED
-            },
-            origins=[each.origin for each in group],
-            vintage=group[0].vintage,
-        )
-
-    async def _release_superseded(self, page: list[Kept]) -> list[Kept]:
-        """Only the version that was sent can have arrived. One that came after it is left for the next run."""
-        newer, rest = [each for each in page if each.superseded], [each for each in page if not each.superseded]
-        for each in newer:
-            each.outcome, each.superseded = Outcome.DEFERRED.value, False
-        await self._flow.store.kept.write(self._flow.run.job, newer)
-        return rest
-
-    async def _unmark(self, page: list[Kept]) -> None:
-        """Bring rows that were marked rejected back into the query, where the guard can read them afresh."""
-        flow, marker = self._flow, self._flow.marker
-        if marker and (marked := [each for each in page if each.before]):
-            await flow.patiently(
-                lambda: marker.undo([(each.record, each.marks or {}, each.before or {}) for each in marked])
-            )
-            for each in marked:
-                each.gone, each.before = False, None
-            await flow.store.kept.write(flow.run.job, marked)
+        last = None
+        async with aclosing(due_kept(self._flow, self._room(self._flow.run.plan.limit))) as pages:
+            async for page in pages:
+                arrival = Arrival(queued=[each.key for each in page])
+                for company, group in groupby(page, lambda each: (each.vintage, self._flow.job.bulk and each.message)):
+                    if company != last:
+                        self._cutter.close()
+                    last = company
+                    arrival.parts += self._cutter.cut(part_of(self._flow, list(group)), {})
+                self._reading.read += len(page)
+                await self._store(arrival)

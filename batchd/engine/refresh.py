@@ -9,6 +9,7 @@ from batchd.engine.admit import wanted
 from batchd.engine.chunk import Chunk, Message
 from batchd.engine.flow import Flow
 from batchd.errors import BatchdError
+from batchd.logs import log
 from batchd.model import Record, Vintage
 from batchd.store.spool import Entry
 
@@ -21,7 +22,7 @@ AHEAD = 500
 class Refresher:
     def __init__(self, flow: Flow, *, resumed: bool) -> None:
         self._flow = flow
-        self._guarded = flow.job.mark.guard if flow.job.mark else flow.job.source.remembers
+        self._guarded = flow.job.guarded
         self._probed = not self._guarded
         self._trust_from = time.time() if resumed else 0
         self._stale_after = STALE_AFTER
@@ -59,9 +60,9 @@ class Refresher:
         for vintage, places in groups.items():
             if not places:
                 continue
-            began, records = flow.loop.time(), [chunk.records[at] for chunk, at in places]
+            records = [chunk.records[at] for chunk, at in places]
             fresh = await flow.fresh(records, vintage)
-            self._adapt(flow.loop.time() - began)
+            self._adapt(min(flow.lookup_seconds))
             if not self._probed:
                 self._probed = True
                 await self._refuse_unstable(records, fresh, vintage)
@@ -73,8 +74,9 @@ class Refresher:
 
     def _adapt(self, seconds: float) -> None:
         """A slow query is asked less often. Without a mark it need not be asked at all: the next run sees any edit."""
-        self._stale_after = max(STALE_AFTER, min(10 * seconds, 2 * self._stale_after))
-        if seconds > SLOW_LOOKUP and not self._flow.job.mark:
+        self._stale_after = max(STALE_AFTER, 10 * seconds)
+        if seconds > SLOW_LOOKUP and self._guarded and not self._flow.job.mark:
+            log.warning("rows are sent as they were read, since looking them up is slow", seconds=round(seconds, 1))
             self._guarded = False
 
     async def _apply(self, found: list[tuple[Chunk, int, Record | None]], vintage: Vintage) -> None:

@@ -3,9 +3,10 @@
 import random
 from collections import defaultdict
 
+from batchd.backoff import backoff
 from batchd.config.units import spell
 from batchd.engine.chunk import Chunk, Message
-from batchd.engine.flow import Flow, backoff
+from batchd.engine.flow import Flow
 from batchd.engine.outage import SEVERAL
 from batchd.engine.protocols import Answer, Verdict
 from batchd.engine.queue import Queue

@@ -96,7 +96,7 @@ class Tokens:
                 f"{self._auth.place}.token_url gives no access token (HTTP {reply.status})."
                 f" Check the client's id, its secret and the refresh token\n{reply.excerpt()}",
                 sent=False,
-                lasting=reply.status < 500 and reply.status not in (408, 429),
+                lasting=not reply.is_passing_failure,
             )
         if self._auth.refresh_token and isinstance(rotated, str) and rotated:
             await self._notes.write("tokens", {grant(self._auth): rotated}, flushed=True)

@@ -9,13 +9,12 @@ from msgspec import Struct
 from batchd.codec import from_json, idempotency_key, to_json
 from batchd.config import settings
 from batchd.config.templates import fields_used
-from batchd.engine.flow import scope_of
 from batchd.engine.protocols import DELIVERED, Answer, Send, Verdict
 from batchd.errors import Rejected, TooLarge, headline
 from batchd.http import encoding, replies, results
 from batchd.http.client import Client, Turn
 from batchd.http.wire import Reply, Request
-from batchd.model import Record, Scope, Vintage
+from batchd.model import Record, Scope, Vintage, scope_of
 from batchd.redaction import MASK
 
 DIVISIBLE = (400, 409, 413, 422)
@@ -31,7 +30,7 @@ class HttpSink:
     def __init__(self, job: settings.Job, sink: settings.HttpSink, client: Client, secrets: list[str]) -> None:
         self._settings, self._client, self._key = sink, client, job.source.key
         self._address = encoding.Address(client.api.base_url, sink)
-        self._bulk = sink.per != "record"
+        self._bulk = job.bulk
 
         self._names_record = "record" in self._address.path.variables
         templates = settings.templates(sink)

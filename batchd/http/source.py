@@ -6,14 +6,13 @@ from datetime import datetime
 from typing import Any
 
 from batchd.config import settings
-from batchd.engine.flow import scope_of
 from batchd.engine.protocols import DELIVERED, Verdict
 from batchd.errors import BatchdError, ReadLost, Rejected
 from batchd.http import encoding, paging, replies
 from batchd.http.client import REPLY_BYTES, Client
 from batchd.http.paging import Position
 from batchd.http.wire import Reply, Request
-from batchd.model import Page, Scope, Vintage
+from batchd.model import Page, Scope, Vintage, scope_of
 
 AHEAD_BYTES = 8 * 2**20
 EXPIRED = (400, 404, 410, 422)

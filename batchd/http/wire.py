@@ -77,6 +77,11 @@ class Reply:
         """Why a body that is not empty is not JSON."""
         return self._parsed[1]
 
+    @property
+    def is_passing_failure(self) -> bool:
+        """For the requests that have no rules: tokens and reports."""
+        return self.status >= 500 or self.status in (408, 429)
+
     def scope(self) -> Scope:
         return {"response": self.json(), "status": self.status, "headers": self.headers}
 

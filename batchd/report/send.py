@@ -90,8 +90,4 @@ async def _post(report: Report, scope: Scope) -> None:
         await wire.close()
     if reply.status >= 300:
         message = f"{target.hostname} answers HTTP {reply.status}"
-        raise (
-            Unavailable(message, patience=0)
-            if reply.status >= 500 or reply.status in (408, 429)
-            else BatchdError(message)
-        )
+        raise (Unavailable(message, patience=0) if reply.is_passing_failure else BatchdError(message))

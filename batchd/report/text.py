@@ -6,6 +6,7 @@ from typing import Any
 from batchd.config.units import spell
 from batchd.model import Outcome
 
+FILE_CHANGED = "The file has changed since the daemon loaded it. To use it: batchd reload"
 ENDINGS = {"partial": "finished with problems", "interrupted": "was interrupted", "running": "is running"}
 
 

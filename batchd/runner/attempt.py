@@ -10,10 +10,11 @@ from typing import Any
 from batchd.config.settings import Job
 from batchd.engine import since
 from batchd.engine.execute import Execution
-from batchd.engine.flow import Flow, internal
+from batchd.engine.flow import Flow
 from batchd.engine.mark import waiting_in
 from batchd.errors import BatchdError, Interrupted, UsageError
-from batchd.http.client import Apis
+from batchd.http.apis import Apis
+from batchd.logs import internal
 from batchd.model import Outcome
 from batchd.redaction import redact
 from batchd.report.summary import summarize

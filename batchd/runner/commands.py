@@ -10,6 +10,7 @@ from batchd.config.load import job_named
 from batchd.config.settings import Job
 from batchd.errors import BatchdError, Interrupted, UsageError
 from batchd.report.summary import summarize
+from batchd.report.text import FILE_CHANGED
 from batchd.runner import kept, plan
 from batchd.runner.config import Config, read
 from batchd.runner.views import Views
@@ -153,7 +154,7 @@ class Commands:
             claim.stop(Interrupted("It was stopped by hand.", by_hand=True))
 
         if self._file_changed():
-            await caller.emit("notice", "The file has changed since the daemon loaded it. To use it: batchd reload")
+            await caller.emit("notice", FILE_CHANGED)
         async with self.runner.claim(job) as claim:
             helpers = [asyncio.create_task(watch()), asyncio.create_task(listen())]
             try:
@@ -183,9 +184,9 @@ class Commands:
         )
 
     async def do_probe(self, caller: Caller, path: str, test_mail: str | None) -> list[dict[str, Any]]:
-        from batchd.runner import trial
+        from batchd.runner.probe import probe
 
-        return await _stoppable(caller, trial.probe(self.runner, await self._on_disk(path), test_mail))
+        return await _stoppable(caller, probe(self.runner, await self._on_disk(path), test_mail))
 
     async def do_pause(self, _: Caller, job: str) -> dict[str, Any]:
         await self._store.notes.write(self._job(job).place, {"paused": True, "slot": None})

@@ -5,13 +5,14 @@ from contextlib import AsyncExitStack
 
 from batchd import plugins
 from batchd.config import settings as s
-from batchd.engine.flow import Connectors, scope_of
+from batchd.engine.flow import Connectors
 from batchd.engine.protocols import Sink
 from batchd.errors import BatchdError, Rejected, UsageError, one_line
-from batchd.http.client import Apis, Client
+from batchd.http.apis import Apis
+from batchd.http.client import Client
 from batchd.http.sink import HttpSink
 from batchd.http.source import HttpSource
-from batchd.model import Vintage
+from batchd.model import Vintage, scope_of
 from batchd.runner.config import Config
 from batchd.sql.mark import SqlMarker
 from batchd.sql.pool import Pool

@@ -30,11 +30,10 @@ async def dismiss(store: Store, job: Job, keys: list[str] | None) -> int:
     count = 0
     async for page in store.kept.picked(job.name, keys):
         for each in page:
-            # What is given up is the version that was sent. One that came after it is still to go.
-            each.outcome, each.dismissed = (
-                (Outcome.DEFERRED.value, False) if each.superseded else (Outcome.REJECTED.value, True)
-            )
-            each.superseded = False
+            if each.superseded:
+                each.queue_newer_version()
+            else:
+                each.outcome, each.dismissed = Outcome.REJECTED.value, True
         await store.kept.write(job.name, page)
         await store.kept.write(job.name, drop=[each.key for each in page if each.gone and each.dismissed])
         count += len(page)

@@ -10,11 +10,10 @@ from typing import Any
 from structlog.contextvars import bound_contextvars
 
 from batchd.config.settings import Job
-from batchd.engine.flow import internal
 from batchd.engine.mark import waiting_in
 from batchd.errors import BatchdError, Interrupted, UsageError, headline
-from batchd.http.client import Apis
-from batchd.logs import log
+from batchd.http.apis import Apis
+from batchd.logs import internal, log
 from batchd.model import Outcome
 from batchd.redaction import redact
 from batchd.report.summary import summarize
@@ -110,6 +109,10 @@ class Runner:
             raise UsageError(
                 f"{job.name} has an unfinished run, {run.id}, to which --at and --since cannot apply."
                 f" Finish it with `batchd run {job.name}`, or forget it with `batchd reset {job.name}`."
+            )
+        if order.limit and job.sink.per == "run":
+            raise UsageError(
+                f"--limit: the unfinished run {run.id} is one message, which cannot be split. Leave it out."
             )
         return await self.resume(claim, run, order.limit)
 

@@ -1,42 +1,22 @@
-"""Dry runs and `check --connect`: everything short of sending, marking or storing."""
+"""Dry runs: everything short of sending, marking or storing."""
 
-import asyncio
-import math
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import AsyncExitStack, aclosing, suppress
-from dataclasses import replace
-from datetime import datetime
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
 from typing import Any
 
 from batchd.config import load, settings
-from batchd.config.units import spell
-from batchd.engine.flow import Flow, internal, scope_of
+from batchd.engine.flow import Flow
 from batchd.engine.preview import preview
-from batchd.engine.protocols import Source
-from batchd.errors import BatchdError, Rejected, UsageError, one_line
-from batchd.http.client import Client
-from batchd.http.wire import NoReply
-from batchd.model import Page, Vintage
-from batchd.redaction import redact
-from batchd.report import mail, recipients
 from batchd.report.summary import summarize
-from batchd.report.text import plural
 from batchd.runner import plan
 from batchd.runner.config import Config
 from batchd.runner.connect import Builder
 from batchd.runner.runner import Runner
-from batchd.sql.pool import Pool
-from batchd.sql.source import SqlSource
 from batchd.store.runs import Run
 
-Finding = dict[str, Any]
-SLOW_GUARD = 0.1
-"""Seconds for one lookup of a few keys."""
-LARGE_TABLE = 1000
 
-
-async def _flow(
+async def trial_flow(
     stack: AsyncExitStack, runner: Runner, config: Config, job: settings.Job, order: plan.Order
 ) -> tuple[Flow, Builder]:
     run = Run(id=0, job=job.name, plan=plan.make(config.settings, job, order, await runner.store.notes.of(job.place)))
@@ -50,197 +30,7 @@ async def dry_run(
     began = time.monotonic()
     with load.naming(config.settings.path):
         async with AsyncExitStack() as stack:
-            flow, _ = await _flow(stack, runner, config, job, order)
+            flow, _ = await trial_flow(stack, runner, config, job, order)
             await preview(flow, show)
     flow.run.standing.state, flow.run.standing.seconds = "succeeded", time.monotonic() - began
     return summarize(flow.run) | {"dry_run": True, "resumable": False}
-
-
-def _finding(level: str, message: object, **more: Any) -> Finding:
-    return {"level": level, "message": redact(str(message)), **more}
-
-
-async def probe(runner: Runner, config: Config, test_mail: str | None) -> list[Finding]:
-    findings: list[Finding] = []
-    file = config.settings
-
-    async def attempt(step: Awaitable[None], **more: Any) -> bool:
-        try:
-            await step
-        except Exception as error:
-            failure = internal(error)
-            findings.append(_finding("error", failure, usage=isinstance(failure, UsageError), **more))
-            return False
-        return True
-
-    down = [
-        name
-        for name, each in file.databases.items()
-        if not await attempt(_database(Pool(each, file.path.parent), findings))
-    ]
-    if file.smtp or test_mail:
-        await attempt(_smtp(file.smtp, test_mail, findings))
-    for job in file.jobs.values():
-        if not any(getattr(end, "database", None) in down for end in (job.source, job.sink)):
-            await attempt(_JobProbe(job, findings).run(runner, config), job=job.name)
-    return findings
-
-
-async def _database(pool: Pool, findings: list[Finding]) -> None:
-    async with pool.connection() as connection:
-        now = await connection.now()
-    pool.close()
-    findings.append(_finding("ok", f"{pool.settings.place}: connected; its time is {now.isoformat(' ', 'seconds')}."))
-
-
-async def _smtp(smtp: settings.Smtp | None, to: str | None, findings: list[Finding]) -> None:
-    if not smtp:
-        raise UsageError("--test-mail: needs a mail server. Add [smtp], with url and from.")
-    if to:
-        await mail.send(
-            smtp, mail.compose(smtp, recipients.allowed("--test-mail", to, smtp), "batchd: test", "Mail works.")
-        )
-    else:
-        async with mail.session(smtp):
-            pass
-    findings.append(_finding("ok", f"smtp: sent a test mail to {to}." if to else "smtp: connected."))
-
-
-class _FirstPage:
-    """A source that ends after one page, and remembers it."""
-
-    def __init__(self, source: Source) -> None:
-        self._source, self.paged, self.limit = source, source.paged, source.limit
-        self.page = Page([])
-
-    async def now(self) -> datetime:
-        return await self._source.now()
-
-    async def pages(self, cursor: Any, vintage: Vintage, spare: int) -> AsyncGenerator[Page, None]:
-        async with aclosing(self._source.pages(cursor, vintage, spare)) as pages:
-            self.page = await anext(pages)
-        yield replace(self.page, next=None)
-
-
-class _JobProbe:
-    def __init__(self, job: settings.Job, findings: list[Finding]) -> None:
-        self._job, self._findings = job, findings
-
-    def _note(self, level: str, message: str, **more: Any) -> None:
-        self._findings.append(_finding(level, message, job=self._job.name, **more))
-
-    async def run(self, runner: Runner, config: Config) -> None:
-        job, shown = self._job, []
-
-        async def show(request: Any) -> None:
-            shown.append(request)
-
-        async with AsyncExitStack() as stack:
-            flow, builder = await _flow(stack, runner, config, job, plan.Order(limit=job.chunk_size))
-            source = flow.source
-            flow.source = first = _FirstPage(source)
-            await preview(flow, show)
-            client = builder.clients[job.sink.api] if isinstance(job.sink, settings.HttpSink) else None
-            if isinstance(source, SqlSource):
-                due = await self._query(source, builder.pool(source.settings.database), flow, first.page)
-                self._note(
-                    "ok", f"{job.source.place}: {plural(due, 'row')} in the query.{self._forecast(due, source, client)}"
-                )
-            else:
-                self._paging(first.page)
-                self._fields(flow, first.page)
-            if job.mark:
-                self._note("ok", f"{job.mark.place}: may update {job.mark.table}.")
-            if client:
-                await self._sink(client)
-        self._requests(shown)
-
-    async def _query(self, source: SqlSource, pool: Pool, flow: Flow, page: Page) -> int:
-        place, vintage = f"{source.settings.place}.query", flow.run.vintage
-        async with pool.connection() as connection:
-            bound = source.bind(connection, vintage)
-            [count] = await connection.fetch(f"SELECT COUNT(*) AS due FROM ({bound.body}\n) AS due")
-            scans = await connection.scans(bound.typed(bound.limit)) if self._job.mark or source.settings.since else []
-            for table, rows in scans:
-                if rows >= LARGE_TABLE or source.query.has_where:
-                    size = f", about {plural(rows, 'row')}" if rows else ""
-                    self._note(
-                        "warning", f"{place}: scans all of {table}{size}. As it grows, index the columns of the WHERE."
-                    )
-            if page.records and flow.guard and (self._job.mark.guard if self._job.mark else source.settings.remembers):
-                sample, began = page.records[:10], time.monotonic()
-                await source.look_up(connection, sample, vintage)
-                seconds = time.monotonic() - began
-                scans = await connection.scans(source.lookup(connection, flow.identity.values(sample), vintage))
-                if seconds > SLOW_GUARD or any(rows >= LARGE_TABLE for _, rows in scans):
-                    self._note(
-                        "warning",
-                        f"{place}: the guard would be slow: to look up a few keys, the server reads a whole table"
-                        f" ({spell(seconds)}). Index the key, and avoid window functions.",
-                    )
-        return int(count["due"])
-
-    def _forecast(self, rows: int, source: SqlSource, client: Client | None) -> str:
-        job = self._job
-        if not rows or not client or not (limits := (*client.api.rate_limit, *client.api.quota)):
-            return ""
-        requests = (
-            rows if job.sink.per == "record" else 1 if job.sink.per == "run" else math.ceil(rows / job.chunk_size)
-        )
-        paced = [requests * rate.seconds / rate.requests for rate in client.api.rate_limit]
-        seconds = max([*paced, *((requests - 1) // rate.requests * rate.seconds for rate in limits)])
-        runs = math.ceil(rows / min(source.limit or rows, job.limit or rows))
-        most = "at most " if job.source.remembers or job.filter else ""
-        return f" At the limit, that backlog takes {most}{spell(seconds)}{f', over {runs} runs' if runs > 1 else ''}."
-
-    def _paging(self, page: Page) -> None:
-        place, found = self._job.source.place, plural(len(page.records), "record")
-        if page.next is None and page.records and isinstance(self._job.source, settings.HttpSource):
-            given = self._job.source.next or self._job.source.next_url
-            fix = (
-                f"If there are more, {f'check {given.place}' if given else 'set next or next_url, or use {{ page }}'}."
-            )
-            self._note("warning", f"{place}: the first page has {found}, and no next page was found. {fix}")
-        else:
-            self._note("ok", f"{place}: the first page has {found}.")
-
-    def _fields(self, flow: Flow, page: Page) -> None:
-        """An API's records have no list of columns, so a misspelt field shows only as a null."""
-        scope = scope_of(flow.scope, flow.run.vintage)
-        for leaf in (leaf for template in settings.templates(self._job.sink) for leaf in template.leaves()):
-            with suppress(Rejected):
-                if page.records and "record" in leaf.variables and leaf.variables <= {"record", *scope}:
-                    values = leaf.render_each(scope, page.records)
-                    if all(value is None for value in values):
-                        self._note(
-                            "warning", f"{leaf.place}: is null for every record of the first page. Check its spelling."
-                        )
-
-    async def _sink(self, client: Client) -> None:
-        try:
-            if client.tokens:
-                await client.tokens.header(client.wire)
-            async with asyncio.timeout(5):
-                await client.wire.reach(client.api.base_url.geturl())
-        except (NoReply, TimeoutError) as failure:
-            if getattr(failure, "lasting", False):
-                raise BatchdError(f"{client.api.place}: {failure}") from None
-            self._note("warning", f"{client.api.place}: {one_line(failure) or 'no connection in 5s'}. Check base_url.")
-        else:
-            self._note("ok", f"{client.api.place}: takes connections. Nothing was sent.")
-
-    def _requests(self, shown: list[dict[str, Any]]) -> None:
-        place = self._job.sink.place
-        refused = [each for each in shown if "error" in each]
-        if refused and len(refused) == len(shown):
-            raise UsageError(f"{place}: no record of the first {len(shown)} can be sent: {refused[0]['error']}")
-        if refused:
-            self._note("warning", f"{place}: the record {refused[0]['key']} would be rejected: {refused[0]['error']}")
-        if shown:
-            self._note(
-                "ok",
-                f"{place}: the first request would be:",
-                request=next(each for each in shown if "error" not in each),
-            )
-        else:
-            self._note("ok", f"{place}: nothing is due, so the templates were not tried on a record.")

@@ -6,10 +6,9 @@ from operator import itemgetter
 from typing import Any
 
 from batchd.config import settings
-from batchd.engine.flow import scope_of
 from batchd.engine.protocols import Marked
 from batchd.errors import BatchdError, Rejected, UsageError, one_line
-from batchd.model import Outcome, Record, Scope, Vintage
+from batchd.model import Outcome, Record, Scope, Vintage, scope_of
 from batchd.sql import values
 from batchd.sql.driver import Connection, Refused, Table, quote
 from batchd.sql.mark_values import MarkValues

@@ -15,7 +15,7 @@ from pymysql.err import MySQLError
 
 from batchd import tls
 from batchd.config.settings import Database
-from batchd.errors import UsageError, nearest
+from batchd.errors import TimedOut, Unavailable, UsageError, nearest
 from batchd.model import Record
 from batchd.sql import mysql_errors, mysql_protocol, mysql_schema, rows, values
 from batchd.sql.driver import Kind, Refused, Table, parts_of, quote
@@ -66,8 +66,12 @@ class Mysql:
         self._used_at = time.monotonic()
 
     async def open(self) -> None:
-        async with self._call(min(self._settings.timeout, CONNECT_TIMEOUT)):
-            await self._raw.open()
+        try:
+            async with self._call(min(self._settings.timeout, CONNECT_TIMEOUT)):
+                await self._raw.open()
+        except TimedOut as error:
+            message = f"{self._settings.place}: the server has not answered in time. Check the url, and that it is up."
+            raise Unavailable(message, patience=error.patience) from None
         if zone := self._settings.timezone:
             try:
                 await self.execute(f"SET time_zone = {self.literal(zone.key)}")

@@ -8,10 +8,9 @@ from typing import Any, TypeAlias
 from batchd.codec import text
 from batchd.config import settings
 from batchd.config.templates import fields_used
-from batchd.engine.flow import scope_of
 from batchd.engine.protocols import DELIVERED, Answer, Send, Verdict
 from batchd.errors import Rejected, Unavailable, UsageError
-from batchd.model import Record, Scope, Vintage
+from batchd.model import Record, Scope, Vintage, scope_of
 from batchd.sql import values
 from batchd.sql.driver import Connection, Refused, Table, quote
 from batchd.sql.mysql_errors import OUT_OF_RANGE, Deadlock
@@ -76,9 +75,16 @@ class SqlSink:
         return tuple(sorted((columns[field.lower()].name, field) for field in fields if field.lower() in columns))
 
     def _has_distinct_keys(self, rows: list[Record], shapes: dict[tuple[str, ...], Shape]) -> bool:
-        """If not, their order matters."""
-        keys = {text([row[field] for name, field in shapes[tuple(row)] if name in self._key]).lower() for row in rows}
-        return len(keys) == len(rows)
+        """If they may not be, by the table's collation, then their order matters."""
+        keys = {
+            ",".join(
+                text(self._converters[name](row[field])).rstrip()
+                for name, field in shapes[tuple(row)]
+                if name in self._key
+            ).lower()
+            for row in rows
+        }
+        return len(keys) == len(rows) and all(map(str.isascii, keys))
 
     def _statements(self, fields: dict[str, str], rows: list[Record]) -> list[str]:
         """`fields`: for each column, the field that gives it."""

@@ -1,23 +1,23 @@
 """A query as a source, and as the guard: the same query, asked about a few keys."""
 
 import re
-from collections import defaultdict
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, nullcontext
-from datetime import datetime, timedelta
+from datetime import datetime
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
 from batchd.codec import from_json
 from batchd.config import settings
-from batchd.engine.flow import scope_of
 from batchd.errors import BatchdError, ReadLost, Rejected, TimedOut, Unavailable, UsageError, nearest
-from batchd.model import Page, Record, Scope, Unreadable, Vintage
+from batchd.model import Page, Record, Scope, Unreadable, Vintage, scope_of
 from batchd.sql.driver import Connection, Kind, Refused, quote
+from batchd.sql.mysql_errors import NO_GRANT
 from batchd.sql.pool import Pool
 from batchd.sql.query import Bound, Query
 from batchd.sql.values import among
-from batchd.sql.zone import ServerZone, fetch_at_offset
+from batchd.sql.zone import ServerZone
 
 LOOKUP_KEYS = 5000
 UNKNOWN_COLUMN = re.compile(r"(?:Unknown column '|no such column: )([\w.$]+)")
@@ -65,7 +65,7 @@ class SqlSource:
                 except (Refused, UsageError):
                     continue
             cause += f" {nearest(unknown[1].rpartition('.')[2], names)}" if names else ""
-        kind = BatchdError if error.code in (1142, 1143) else UsageError
+        kind = BatchdError if error.code in NO_GRANT else UsageError
         return kind(f"{self.settings.place}.query: {cause}")
 
     def bind(self, connection: Connection, vintage: Vintage) -> Bound:
@@ -134,29 +134,7 @@ class SqlSource:
                         record[name] = Unreadable(value)
         if not connection.zone and (stamps := [name for name in records[0] if self.columns.get(name) == "timestamp"]):
             async with self._pool.connection() if busy else nullcontext(connection) as free:
-                await self._place_in_time(records, stamps, vintage, free)
-
-    async def _place_in_time(
-        self, records: list[Record], names: list[str], vintage: Vintage, connection: Connection
-    ) -> None:
-        await self._zone.learn(
-            connection, {record[name].date() for record in records for name in names if record[name]}
-        )
-        key = self.settings.key
-        # A row is looked up by its key, so a key's own columns go first.
-        for name in sorted(names, key=lambda name: name not in key):
-            twice: dict[timedelta, list[tuple[Record, datetime]]] = defaultdict(list)
-            for record in records:
-                if wall := record[name]:
-                    record[name], *later = self._zone.instants(wall)
-                    if later and key and name not in key:
-                        twice[wall - record[name].replace(tzinfo=None)].append((record, later[0]))
-            # At the offset from before the change, the earlier instant reads as it did, and the later one does not.
-            for offset, group in twice.items():
-                pick, columns = itemgetter(*key), ", ".join(map(quote, [*key, name]))
-                await connection.set_clock(vintage.as_of)
-                query = self.lookup(connection, [pick(record) for record, _ in group], vintage, columns)
-                walls = {pick(row): row[name] for row in await fetch_at_offset(connection, query, offset)}
-                for record, later_instant in group:
-                    if walls.get(pick(record)) != record[name].replace(tzinfo=None) + offset:
-                        record[name] = later_instant
+                await free.set_clock(vintage.as_of)
+                await self._zone.place(
+                    free, records, stamps, self.settings.key, partial(self.lookup, free, vintage=vintage)
+                )

@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
-from batchd.codec import from_json, moment, text, to_json
+from batchd.codec import from_json, moment, number, text, to_json
 from batchd.errors import Rejected
 from batchd.model import Time
 from batchd.sql.driver import Column, Refused, quote
@@ -100,26 +100,19 @@ class _Unfit(ValueError):
     pass
 
 
-def _number(value: Any) -> Decimal:
-    number = Decimal(int(value) if isinstance(value, bool) else str(value))
-    if not number.is_finite() or abs(number.adjusted()) > 400:
-        raise _Unfit("it is out of range")
-    return number
-
-
 def _integer(value: Any, _: Column) -> int:
     if type(value) is int:
         return value
-    if (number := _number({"true": 1, "false": 0}.get(value, value))) != int(number):
+    if (exact := number({"true": 1, "false": 0}.get(value, value))) != int(exact):
         raise _Unfit("it is not a whole number")
-    return int(number)
+    return int(exact)
 
 
 def _decimal(value: Any, column: Column) -> Decimal:
-    number = _number(value)
-    if len(format(number, "f").partition(".")[2].rstrip("0")) > column.scale:
+    exact = number(value)
+    if len(format(exact, "f").partition(".")[2].rstrip("0")) > column.scale:
         raise _Unfit(f"it has more than {column.scale} decimal places; round it with | round({column.scale})")
-    return number
+    return exact
 
 
 def _text(value: Any, column: Column) -> str:
@@ -160,7 +153,7 @@ def _json(value: Any, _: Column) -> str:
 CONVERTERS: dict[str, Callable[[Any, Column], Any]] = {
     "integer": _integer,
     "decimal": _decimal,
-    "float": lambda value, _: float(_number(value)),
+    "float": lambda value, _: float(number(value)),
     "text": _text,
     "binary": _binary,
     "date": lambda value, column: _moment(value, column).date(),

@@ -3,8 +3,11 @@
 The server sends them as wall times. Its zone may be known only as SYSTEM, so the server is asked for the offsets.
 """
 
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from datetime import UTC, date, datetime, time, timedelta, timezone
-from typing import NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 from batchd.model import Record
 from batchd.sql.driver import Connection
@@ -24,7 +27,33 @@ class ServerZone:
     def __init__(self) -> None:
         self._days: dict[date, Offsets] = {}
 
-    async def learn(self, connection: Connection, days: set[date]) -> None:
+    async def place(
+        self,
+        connection: Connection,
+        records: list[Record],
+        names: list[str],
+        key: Sequence[str],
+        lookup: Callable[[list[Any]], str],
+    ) -> None:
+        """Turn the wall times in the columns `names` into instants. `lookup` gives a query for some keys' rows."""
+        await self._learn(connection, {record[name].date() for record in records for name in names if record[name]})
+        twice: dict[timedelta, list[tuple[Record, str, datetime]]] = defaultdict(list)
+        for record in records:
+            for name in names:
+                if wall := record[name]:
+                    record[name], *later = self._instants(wall)
+                    if later and key and not set(key) & set(names):
+                        twice[wall - record[name].replace(tzinfo=None)].append((record, name, later[0]))
+        # At the offset from before the change, the two instants no longer read the same.
+        for offset, group in twice.items():
+            pick = itemgetter(*key)
+            query = lookup([pick(record) for record, _, _ in group])
+            rows = {pick(row): row for row in await _fetch_at_offset(connection, query, offset)}
+            for record, name, instant in group:
+                if rows.get(pick(record), {}).get(name) == instant.replace(tzinfo=None) + offset:
+                    record[name] = instant
+
+    async def _learn(self, connection: Connection, days: set[date]) -> None:
         for day in days - self._days.keys():
             start = int(datetime.combine(day, time(), UTC).timestamp()) - DAY
             before, after = await _offsets(connection, [start, start + 3 * DAY])
@@ -34,7 +63,7 @@ class ServerZone:
                 change = instants[(await _offsets(connection, instants)).index(after)]
             self._days[day] = Offsets(before, after, change)
 
-    def instants(self, wall: datetime) -> list[datetime]:
+    def _instants(self, wall: datetime) -> list[datetime]:
         """One instant; or two, in the hour that repeats when clocks go back."""
         before, after, change = self._days[wall.date()]
         early, late = (wall - before).replace(tzinfo=UTC), (wall - after).replace(tzinfo=UTC)
@@ -43,7 +72,7 @@ class ServerZone:
         return [early, late] if early.timestamp() < change else [late]
 
 
-async def fetch_at_offset(connection: Connection, query: str, offset: timedelta) -> list[Record]:
+async def _fetch_at_offset(connection: Connection, query: str, offset: timedelta) -> list[Record]:
     """UNIX_TIMESTAMP would be simpler, but through a derived table MySQL computes it from the wall time."""
     zone = timezone(offset).tzname(None).removeprefix("UTC") or "+00:00"
     await connection.execute(f"SET @batchd_zone = @@time_zone, time_zone = '{zone}'")

@@ -121,7 +121,7 @@ def _migrate(connection: sqlite3.Connection, version: int) -> None:
 
 
 class Section:
-    """Some of the state file's tables. Only methods marked `threaded` may be called from outside the store."""
+    """Some of the state file's tables."""
 
     def __init__(self, database: Database) -> None:
         self.database = database

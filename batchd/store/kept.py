@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from batchd.model import Record, Vintage
+from batchd.model import Outcome, Record, Vintage
 from batchd.store.database import Section, as_json, threaded
 from batchd.store.packing import pack, unpack
 
@@ -34,6 +34,10 @@ class Kept(Struct, kw_only=True):
     marks: Record | None = None
     before: Record | None = None
     """What `mark.rejected` overwrote, for `retry` to put back."""
+
+    def queue_newer_version(self) -> None:
+        """Only the version that was sent can be dismissed. One that came after it is left for the next run."""
+        self.outcome, self.superseded = Outcome.DEFERRED.value, False
 
 
 COLUMNS = ("key", "outcome", "run", "gone", "dismissed", "record")

@@ -43,7 +43,7 @@ class Reading(Struct, kw_only=True):
     passes: int = 0
     source_done: bool = False
     complete: bool = False
-    """The source was read to its end, and no limit cut it short."""
+    """The source was read to its end, or to its own LIMIT. The job's limit did not cut it short."""
     done: bool = False
     """Kept records are spooled too."""
     pages: int = 0
