@@ -148,3 +148,8 @@ def test_units():
         (250000, 86400),
         (1, 2),
     ]
+
+
+def test_inner_limit_with_a_mark_gets_a_warning(read):
+    settings = read(REFERENCE.replace("FROM customers", "FROM (SELECT * FROM customers LIMIT 9) AS c"))
+    assert "inner LIMIT" in config.warnings(settings, settings.jobs["contacts"])[0]

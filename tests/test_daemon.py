@@ -90,7 +90,7 @@ async def test_reloads_mid_run(batchd, db, api):
 
         batchd.write(api={"rate_limit": "10/s"}, jobs={"j": None})
         await batchd.reload(daemon)
-        assert (await batchd.ask("status"))["jobs"] == []
+        assert (await batchd.status())["state"] == "running"
         batchd.write(api={"rate_limit": "10/s"}, sink={"path": "/new"})
         await batchd.reload(daemon)
         assert "already running" in (await batchd.run()).has(1)["error"]

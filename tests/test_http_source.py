@@ -161,7 +161,7 @@ async def test_one_message_must_fit_its_max_bytes(batchd, api, origin, write):
     write(BY_TOKEN, sink={"per": "run", "max_bytes": "1kB"})
     assert "max_bytes" in (await batchd.run()).has(1, requests=0, rejected=0)["error"]
     write(BY_TOKEN, sink={"per": "run"})
-    assert "cannot be split" in (await batchd.run("--limit", 2)).has(2)["error"]
+    (await batchd.run("--limit", 2)).has(state="interrupted", requests=0)
     (await batchd.run()).has(0, delivered=120, requests=1)
 
 

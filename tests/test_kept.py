@@ -230,3 +230,38 @@ async def test_retry_passes_the_filter_and_can_name_a_dismissed_record(batchd, d
     await batchd.ask("dismiss", "j", "--key", 3)
     (await batchd("retry", "j", "--json")).has(3, rejected=1, skipped=1, requests=0)
     (await batchd("retry", "j", "--key", 3, "--json")).has(0, delivered=1)
+
+
+async def test_records_in_an_unfinished_runs_spool_can_be_dismissed_and_retried(batchd, db, api):
+    db.customers(4)
+    batchd.write(job={"concurrency": 1}, api={"attempts": 1})
+    api.answer = lambda request: 500 if request.ids[0] % 2 else 200
+    await batchd.run()
+    db("INSERT INTO c (id) VALUES (5)")
+    api.script(401)
+    (await batchd.run()).has(1, id=2, due=3)
+    api.script(200)
+    assert (await batchd.ask("dismiss", "j", "--key", 1))["dismissed"] == 1
+    (await batchd("retry", "j", "--json")).has(0, delivered=1)
+    (await batchd.run()).has(0, id=2, read=1, delivered=1)
+    assert api.accepted == [2, 3, 4, 5]
+
+
+async def test_row_that_crashes_the_api_does_not_hold_its_chunk_for_ever(batchd, db, api):
+    """Field case 5, in bulk."""
+    db.customers(8)
+    batchd.write(sink={"per": "chunk"}, api={"attempts": 2})
+    api.answer = refusing(2, status=500)
+    (await batchd.run()).has(3, deferred=8)
+    (await batchd.run()).has(3, delivered=7, deferred=1)
+
+
+async def test_outage_is_one_even_if_the_job_is_one_message(batchd, db, api, smtp):
+    db.customers(8)
+    batchd.write(
+        job={"report": {"to": "ops@example.com"}}, sink={"per": "chunk"}, api={"attempts": 1}, smtp=smtp.settings
+    )
+    api.script(503)
+    for _ in range(4):
+        (await batchd.run()).has(1, state="failed")
+    assert len(smtp.mails) == len({each.key for each in api.requests}) == 1

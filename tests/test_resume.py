@@ -59,9 +59,14 @@ async def test_kill_with_keep_repeats_nothing(batchd, db, api):
     db.customers(200)
     batchd.write(sink={"on_unknown": "keep"})
     await stopped_with_five_in_flight(batchd, api)
-    (await batchd.run()).has(3, delivered=195, unknown=5)
+    in_doubt = sorted(api.ids[-5:])
+    assert await batchd.kept() == dict.fromkeys(in_doubt, "unknown")
+    assert (await batchd.status())["kept"] == {"unknown": 5}
+    await batchd.ask("dismiss", "j", "--delivered", "--key", in_doubt[0])
+    assert len(api.requests) == 125
+    (await batchd.run()).has(3, id=1, delivered=195, unknown=5)
     assert sorted(api.ids) == list(range(1, 201))
-    assert sorted(await batchd.kept()) == db.having("PENDING")
+    assert sorted(await batchd.kept()) == db.having("PENDING") == in_doubt[1:]
 
 
 async def test_ctrl_c_marks_what_was_in_flight_and_limit_caps_the_resume(batchd, db, api):

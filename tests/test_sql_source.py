@@ -250,6 +250,8 @@ async def test_rows_of_any_size_are_read_and_one_over_the_limit_is_rejected(batc
             'jobs.j.sink.body.m: the query has no column "emial". Did you mean "email"?',
         ),
         ({"sink": {"headers": {"X": "{{ run.scheduled_at | start_of('dya') }}"}}}, 2, "start_of takes one of"),
+        ({"sink": {"per": "chunk", "body": "{{ records | map(attribute='emial') }}"}}, 2, 'Did you mean "email"?'),
+        ({"job": {"filter": "{{ record.id > 2 }}"}, "source": {"query": f"{QUERY} LIMIT 2"}}, 1, "fill its LIMIT"),
         ({"source": {"key": "idd"}}, 2, 'jobs.j.source.key: the query has no column "idd". Did you mean "id"?'),
         ({"source": {"query": QUERY.replace("status", "staus")}}, 2, 'Did you mean "status"?'),
         (

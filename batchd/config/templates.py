@@ -133,6 +133,11 @@ def _uses_in(place: str, node: nodes.Node) -> Iterator[Use]:
             yield Use(place, name, None)
         case nodes.Filter(name=name) if name not in FILTERS:
             raise UsageError(f'{place}: there is no filter "{name}". {nearest(name, FILTERS)}')
+        case nodes.Filter(
+            node=nodes.Name(name="records"),
+            kwargs=[nodes.Keyword(key="attribute", value=nodes.Const(value=dotted)), *_],
+        ):
+            yield Use(place, "records", str(dotted).partition(".")[0])
         case nodes.Filter(name=name) if name in OWN:
             try:
                 signature(OWN[name]).bind(None, *node.args, **{str(each.key): None for each in node.kwargs})

@@ -141,6 +141,12 @@ def _job(file: Settings, job: Job) -> None:
         )
         _need(mark.delivered.source, mark, "delivered", 'is empty. Set a column, as in { status = "SYNCED" }.')
         _variables(file, mark, {"record", "item", "error", "now", *REPLY})
+        _need(
+            "item" not in _uses(mark) or getattr(job.sink, "results", ()),
+            mark,
+            "",
+            "uses item, which needs the sink's results.",
+        )
     for report in job.report:
         _report(file, report)
 

@@ -1,6 +1,7 @@
 """Takes chunks from the spool, in order and through a bounded window, and queues their messages."""
 
 import math
+from itertools import accumulate
 
 from batchd.engine.admit import wanted
 from batchd.engine.chunk import Chunk, Message
@@ -35,7 +36,7 @@ class Feeder:
         await flow.until(lambda: not self._queue.live)
         await self._settler.judge_suspects(at_end=True)
         if not everything:
-            raise Interrupted("--limit was reached. Run the job again for the rest.")
+            raise Interrupted("The next message would pass --limit. Run the job again for the rest.")
 
     async def _queue_chunks(self, room: float) -> bool:
         """False if more than `room` records were waiting."""
@@ -94,11 +95,9 @@ class Feeder:
             await self._flow.settle(chunk, entries)
 
     def _enqueue(self, messages: list[Message], room: float) -> None:
-        if room < math.inf:
-            for message in messages:
-                message.positions = message.positions[: int(room)]
-                room -= len(message.positions)
-            messages = [message for message in messages if message.positions]
+        if room < math.inf:  # a message may have been sent before, and cutting it would change its key
+            sizes = accumulate(len(message.positions) for message in messages)
+            messages = [message for message, size in zip(messages, sizes, strict=True) if size <= room]
         for message in messages[: self._doubtful]:
             message.doubt, self._doubtful = True, self._doubtful - 1
         self._queue.add(messages)

@@ -19,7 +19,7 @@ class Outage:
         self.streak = self._exhausted = 0
         """Messages that have used their attempts since one got through: those that had not failed before, and all."""
         self.any_through = False
-        self.unreachable = False
+        self.unreachable = self._unavailable = False
         self.error = ""
 
     def got_through(self) -> list[Message]:
@@ -38,12 +38,13 @@ class Outage:
         if message.attempts == 1:
             self.failing.add(message)
 
-    def suspect(self, message: Message) -> bool:
+    def suspect(self, message: Message, status: int | None) -> bool:
         """Called when `message` has used its attempts. False if it is at fault itself."""
         if message not in self.failing:
             return False
         self.failing.remove(message)
         self._exhausted += 1
+        self._unavailable = status == 503 and len(message.positions) > 1
         if message.chunk.origins and not self.unreachable:
             return False  # it was deferred already, so deferring it condemns nothing
         self.suspects.append(message)
@@ -55,8 +56,11 @@ class Outage:
 
     def is_likely(self) -> bool:
         """The judgement when there is nothing left to try."""
-        return self.unreachable or (self.streak > 1 and not self.any_through)
+        return self.unreachable or (self.streak > (0 if self._unavailable else 1) and not self.any_through)
 
     def is_possible(self) -> bool:
         """Nothing has got through, but only messages that had failed before were tried."""
-        return self._exhausted >= SEVERAL and not self.any_through
+        return (self._exhausted >= SEVERAL or self._unavailable) and not self.any_through
+
+    def is_unlikely(self) -> bool:
+        return self._exhausted < SEVERAL

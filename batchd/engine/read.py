@@ -33,6 +33,8 @@ class Reader:
         self._closes_at_page = paged and per in ("record", "page")
         self.read_first = flow.job.read_first or per == "run"
         self._pass_began = 0.0
+        self._spare = math.inf
+        """How far the source's own limit was raised, once this process has read it."""
 
     async def read(self) -> BatchdError | None:
         """If the source fails, its error is returned, and what it has given is left ready for delivery."""
@@ -47,6 +49,15 @@ class Reader:
             self._cutter.close()
             reading.done = True
             await self._store(Arrival())
+        return self._starved()
+
+    def _starved(self) -> BatchdError | None:
+        flow, reading = self._flow, self._reading
+        if flow.source.limit and reading.read == reading.skipped >= flow.source.limit + self._spare:
+            return BatchdError(
+                f"{flow.job.source.place}.query: rows that are skipped fill its LIMIT, so no run gets past them."
+                " Leave them out in the WHERE, or use the job's limit in place of LIMIT."
+            )
         return None
 
     def _room(self, limit: int | None) -> float:
@@ -73,7 +84,7 @@ class Reader:
 
     async def _pass(self) -> BatchdError | None:
         flow, reading = self._flow, self._reading
-        kept = await flow.store.kept.total(flow.run.job)
+        kept = self._spare = await flow.store.kept.total(flow.run.job)
         admission = Admission(flow, any_kept=kept > 0)
         await flow.until(lambda: not flow.database_failing)
         if reading.began is None:
@@ -153,7 +164,7 @@ class Reader:
         return True
 
     async def _queue_kept(self) -> None:
-        last = None
+        last, self._reading.kept_from = None, self._reading.kept_from or self._reading.chunks + 1
         async with aclosing(due_kept(self._flow, self._room(self._flow.run.plan.limit))) as pages:
             async for page in pages:
                 arrival = Arrival(queued=[each.key for each in page])

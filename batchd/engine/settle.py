@@ -147,18 +147,22 @@ class Settler:
                     )
                 )
             elif message.attempts >= flow.sink.attempts:
-                return await self._exhausted(message)
+                return await self._exhausted(message, answer)
         message.chunk.taken.difference_update(positions)
         if failure:
             return self._queue.put_later(message, max(failure.wait, backoff(message.attempts, jitter=random.random())))
         return self._queue.put_first([message])
 
-    async def _exhausted(self, message: Message) -> None:
+    async def _exhausted(self, message: Message, answer: Answer) -> None:
         self._flow.progressed_at = self._flow.loop.time()
-        if not self._outage.suspect(message):
+        if self._outage.suspect(message, answer.status):
+            if self._outage.is_certain():
+                await self._declare_outage()
+        elif message.chunk.origins and answer.status == 500 and self._can_split(message) and self._outage.is_unlikely():
+            # It has had a second run under its own key. A record that crashes the API must not hold the rest for ever.
+            await self._split(message, Rejected("failed again"))
+        else:
             await self._defer([message])
-        elif self._outage.is_certain():
-            await self._declare_outage()
         self._flow.wake()
 
     async def judge_suspects(self, *, at_end: bool = False) -> None:

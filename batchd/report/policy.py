@@ -18,7 +18,11 @@ class Decision(NamedTuple):
 
 
 def problems(run: Mapping[str, Any]) -> set[str]:
-    found = {f"{group['outcome']}: {kind_of(group['reason'])}" for group in run["reasons"]}
+    found = {
+        f"{group['outcome']}: {kind_of(group['reason'])}"
+        for group in run["reasons"]
+        if (group["outcome"], run["state"]) != ("deferred", "failed")
+    }  # those are the outage's
     return found | {FAILED + kind_of(headline(run["error"]))} if run["state"] == "failed" else found
 
 

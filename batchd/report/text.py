@@ -7,6 +7,7 @@ from batchd.config.units import spell
 from batchd.model import Outcome
 
 FILE_CHANGED = "The file has changed since the daemon loaded it. To use it: batchd reload"
+KILLED = "batchd was killed, or its host went down."
 ENDINGS = {"partial": "finished with problems", "interrupted": "was interrupted", "running": "is running"}
 
 

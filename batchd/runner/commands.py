@@ -18,7 +18,7 @@ from batchd.store import Store
 from batchd.store.runs import Run
 
 if TYPE_CHECKING:
-    from batchd.runner.runner import Runner
+    from batchd.runner.runner import Claim, Runner
 
 T = TypeVar("T")
 PROGRESS_EVERY = 0.2
@@ -68,9 +68,14 @@ class Commands:
             raise BatchdError(f"The running batchd does not know the command {name}. Restart it after an upgrade.")
         return await command(caller, **arguments)
 
+    def _jobs(self) -> dict[str, Job]:
+        """With those that a reload has removed, for as long as they run."""
+        live, claims = self.config.settings.jobs, self._runner.claims if self._runner else {}
+        return live | {name: claim.job for name, claim in claims.items() if name not in live}
+
     def _job(self, name: str) -> Job:
         try:
-            return job_named(self.config.settings, name)
+            return self._jobs().get(name) or job_named(self.config.settings, name)
         except UsageError as error:
             raise UsageError(
                 f"{error} If you have just added it, reload the daemon." if self.daemon else str(error)
@@ -88,7 +93,7 @@ class Commands:
         return await self.status()
 
     async def status(self) -> dict[str, Any]:
-        jobs = await self.views.jobs(self.config.settings)
+        jobs = await self.views.jobs(self._jobs().values())
         return {"daemon": self.daemon, "reload": self.last_reload, "file_changed": self._file_changed(), "jobs": jobs}
 
     def _file_changed(self) -> bool:
@@ -116,37 +121,42 @@ class Commands:
         return await self.views.log(run)
 
     async def do_failures(self, caller: Caller, job: str) -> None:
-        async for page in self.views.failures(self._job(job).name):
+        async for page in self.views.failures(self._job(job)):
             await caller.emit("items", page)
 
     async def do_run(self, caller: Caller, job: str, **options: Any) -> dict[str, Any]:
-        return await self._run(caller, self._job(job), _order(self._job(job), **options))
+        async with self.runner.claim(self._job(job)) as claim:
+            return await self._run(caller, claim, _order(claim.job, **options))
 
     async def do_retry(self, caller: Caller, job: str, keys: list[str]) -> dict[str, Any]:
-        order = plan.Order(trigger="retry", keys=await kept.pick(self._store, self._job(job), keys))
-        if not keys and not await self._store.kept.counts(job):
-            nothing = Run(
-                id=0, job=job, plan=plan.make(self.config.settings, self._job(job), order, {}), unfinished=False
-            )
-            return {"run": summarize(nothing) | {"state": "succeeded"}, "exit_code": 0}
-        return await self._run(caller, self._job(job), order)
+        async with self.runner.claim(self._job(job)) as claim:
+            order = plan.Order(trigger="retry", keys=await self._pick(claim, keys))
+            if keys or await self._store.kept.counts(job):
+                return await self._run(caller, claim, order)
+        nothing = Run(id=0, job=job, plan=plan.make(claim.config.settings, claim.job, order, {}), unfinished=False)
+        return {"run": summarize(nothing) | {"state": "succeeded"}, "exit_code": 0}
 
     async def do_dismiss(self, caller: Caller, job: str, keys: list[str], delivered: bool) -> dict[str, Any]:
-        picked = await kept.pick(self._store, self._job(job), keys)
-        if delivered:
-            result = await self._run(caller, self._job(job), plan.Order(trigger="dismiss", keys=picked))
-            if result["run"]["error"]:
-                raise BatchdError(result["run"]["error"])
-            return {"job": job, "dismissed": result["run"]["read"]}
         async with self.runner.claim(self._job(job)) as claim:
-            count = await kept.dismiss(self._store, claim.job, picked)
-        return {"job": job, "dismissed": count}
+            picked = await self._pick(claim, keys)
+            if not delivered:
+                return {"job": job, "dismissed": await kept.dismiss(self._store, claim.job, picked)}
+            run = (await self._run(caller, claim, plan.Order(trigger="dismiss", keys=picked)))["run"]
+        if run["error"] or run["unmarked"]:
+            raise BatchdError(
+                run["error"] or f"{job}: the table refuses {run['unmarked']} of the marks. See `batchd failures {job}`."
+            )
+        return {"job": job, "dismissed": run["read"]}
 
-    async def _run(self, caller: Caller, job: Job, order: plan.Order) -> dict[str, Any]:
+    async def _pick(self, claim: "Claim", keys: list[str]) -> list[str] | None:
+        await self.runner.release_kept(claim)
+        return await kept.pick(self._store, claim.job, keys)
+
+    async def _run(self, caller: Caller, claim: "Claim", order: plan.Order) -> dict[str, Any]:
         async def watch() -> None:
             while True:
                 await asyncio.sleep(PROGRESS_EVERY)
-                if progress := self._progress(job.name):
+                if progress := self._progress(claim.job.name):
                     await caller.emit("progress", progress)
 
         async def listen() -> None:
@@ -155,14 +165,13 @@ class Commands:
 
         if self._file_changed():
             await caller.emit("notice", FILE_CHANGED)
-        async with self.runner.claim(job) as claim:
-            helpers = [asyncio.create_task(watch()), asyncio.create_task(listen())]
-            try:
-                attempt = await self.runner.run(claim, order)
-            finally:
-                for task in helpers:
-                    task.cancel()
-                await asyncio.gather(*helpers, return_exceptions=True)  # a caller that has gone stops nothing
+        helpers = [asyncio.create_task(watch()), asyncio.create_task(listen())]
+        try:
+            attempt = await self.runner.run(claim, order)
+        finally:
+            for task in helpers:
+                task.cancel()
+            await asyncio.gather(*helpers, return_exceptions=True)  # a caller that has gone stops nothing
         run = summarize(attempt.run)
         return {"run": run, "exit_code": attempt.ending.exit_code if attempt.ending else EXIT_CODES[run["state"]]}
 

@@ -68,6 +68,10 @@ def warnings(settings: Settings, job: Job) -> list[str]:
             found.append(f"{source.place}.query: without a mark, its LIMIT gives the same rows each time. Use limit.")
         elif job.filter or source.remembers:
             found.append(f"{source.place}.query: skipped rows stay in it, and can fill its LIMIT. Use limit instead.")
+    if isinstance(source, SqlSource) and job.mark and _query(settings, source).has_inner_limit:
+        found.append(
+            f"{source.place}.query: kept rows can fill an inner LIMIT, and it misleads the guard. Put it last."
+        )
     if job.limit and not (job.mark or source.remembers):
         found.append(f"{job.place}.limit: every run will send the same first records. Add only_changed = true.")
     if isinstance(job.sink, HttpSink) and job.sink.on_unknown == "keep" and not source.key:

@@ -60,6 +60,8 @@ class Builder:
         for table in () if marks_only else tables:
             for template in s.templates(table):
                 template.check_fields("record", query.columns, "the query has no column")
+                if isinstance(job.sink, s.HttpSink) and not job.sink.each:
+                    template.check_fields("records", query.columns, "the query has no column")
         if job.mark:
             async with pool.connection() as connection:
                 marked = await connection.table(f"{job.mark.place}.table", job.mark.table)

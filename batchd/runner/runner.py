@@ -17,6 +17,7 @@ from batchd.logs import internal, log
 from batchd.model import Outcome
 from batchd.redaction import redact
 from batchd.report.summary import summarize
+from batchd.report.text import KILLED
 from batchd.runner import plan
 from batchd.runner.attempt import Attempt
 from batchd.runner.config import Config
@@ -110,11 +111,24 @@ class Runner:
                 f"{job.name} has an unfinished run, {run.id}, to which --at and --since cannot apply."
                 f" Finish it with `batchd run {job.name}`, or forget it with `batchd reset {job.name}`."
             )
-        if order.limit and job.sink.per == "run":
-            raise UsageError(
-                f"--limit: the unfinished run {run.id} is one message, which cannot be split. Leave it out."
-            )
         return await self.resume(claim, run, order.limit)
+
+    async def release_kept(self, claim: Claim) -> None:
+        """Before `retry` or `dismiss`: an unfinished run must hold no record that is kept, or that is about to be."""
+        run = await self.resumable(claim, by_hand=True)
+        if isinstance(run, Run) and waiting_in(await self.store.spool.journal(run.id)):
+            attempt, was = Attempt(claim.config, claim.job, run, self.store, self.apis), run.standing
+            await self._work(claim, attempt, marks_only=True)
+            if attempt.ending:
+                raise attempt.ending
+            reason = was.error or KILLED
+            attempt.ending = BatchdError(reason) if was.state == "failed" else Interrupted(reason, by_hand=was.by_hand)
+            await attempt.conclude()
+            run, claim.attempt = attempt.run, None
+        if isinstance(run, Attempt):
+            raise run.ending or BatchdError(KILLED)
+        if run and run.unfinished:
+            await self.store.spool.take_back_kept(run)
 
     async def resumable(self, claim: Claim, *, by_hand: bool) -> Run | Attempt | None:
         """Drop the unfinished runs that are not to go on, and return the one that is; or the attempt that failed to."""

@@ -1,18 +1,25 @@
 """What can be seen of the state without changing it."""
 
 import time
-from collections.abc import AsyncIterator, Callable
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable
 from datetime import datetime
 from typing import Any
 
 from batchd.config import cron
-from batchd.config.settings import HttpSink, HttpSource, Job, Settings, Sink, Source, SqlSink, SqlSource
+from batchd.config.settings import HttpSink, HttpSource, Job, Sink, Source, SqlSink, SqlSource
+from batchd.engine.chunk import Chunk
+from batchd.engine.identity import Identity
+from batchd.engine.mark import waiting_in
 from batchd.errors import UsageError
 from batchd.redaction import redact
 from batchd.report.summary import summarize
+from batchd.report.text import KILLED
 from batchd.runner.plan import stored_since
 from batchd.store import Store
 from batchd.store.runs import Run
+
+KEPT = ("rejected", "deferred", "unknown")
 
 
 class Views:
@@ -24,15 +31,19 @@ class Views:
         if (live := self._progress(run.job)) and live["id"] == run.id:
             return live
         if run.standing.state == "running":
-            run.standing.state, run.standing.error = "interrupted", "batchd was killed, or its host went down."
+            run.standing.state, run.standing.error = "interrupted", KILLED
         return summarize(run)
 
-    async def jobs(self, settings: Settings) -> list[dict[str, Any]]:
-        return [await self._job(job) for job in settings.jobs.values()]
+    async def jobs(self, jobs: Iterable[Job]) -> list[dict[str, Any]]:
+        return [await self._job(job) for job in jobs]
 
     async def _job(self, job: Job) -> dict[str, Any]:
         notes, kept = await self._store.notes.of(job.place), await self._store.kept.counts(job.name)
-        stored = [*await self._store.runs.latest(job.name, 4), *await self._store.runs.unfinished(job.name)]
+        unfinished = await self._store.runs.unfinished(job.name)
+        for run in () if self._progress(job.name) else unfinished:
+            run.standing.waiting = waiting_in(await self._store.spool.journal(run.id))
+            kept = dict(Counter(kept) + Counter({name: run.standing.waiting.get(name, 0) for name in KEPT}))
+        stored = [*unfinished, *await self._store.runs.latest(job.name, 4)]
         # A resumed run can end after a retry that began later. One that waits to be resumed matters most.
         stored.sort(key=lambda run: (run.unfinished, run.ended_at or 0), reverse=True)
         last = next((run for run in map(self._summary, stored) if run["state"] != "running"), None)
@@ -67,11 +78,27 @@ class Views:
         unlisted = max(0, run.tally.chunks - len({entry["chunk"] for entry in chunks}))
         return {"run": self._summary(run), "chunks": chunks, "unlisted_chunks": unlisted}
 
-    async def failures(self, job: str) -> AsyncIterator[list[dict[str, Any]]]:
-        async for page in self._store.kept.listed(job):
-            yield [
-                {"key": each.shown_key, "outcome": each.outcome, "error": each.error, "run": each.run} for each in page
-            ]
+    async def failures(self, job: Job) -> AsyncIterator[list[dict[str, Any]]]:
+        async for page in self._store.kept.listed(job.name):
+            yield [_failure(each.shown_key, each.outcome, each.error, each.run) for each in page]
+        for run in () if self._progress(job.name) else await self._store.runs.unfinished(job.name):
+            if found := await self._not_yet_kept(job, run):
+                yield found
+
+    async def _not_yet_kept(self, job: Job, run: Run) -> list[dict[str, Any]]:
+        """What a run that was killed had no time to mark: above all, its requests in doubt."""
+        found, identity = [], Identity(job.source.key, None)
+        for number, journal in (await self._store.spool.journal(run.id)).items():
+            for parts in (await self._store.spool.load(run.id, number, number, 0)).values():
+                chunk = Chunk(run, number, parts, journal)
+                for entry in chunk.settled if not chunk.origins else ():  # those were kept before, and are listed
+                    keys = identity.values([chunk.records[at] for at in entry.positions]) if entry.state in KEPT else []
+                    found += [_failure(key, entry.state, entry.error, run.id) for key in keys]
+        return found
+
+
+def _failure(key: Any, outcome: str, error: str | None, run: int) -> dict[str, Any]:
+    return {"key": key, "outcome": outcome, "error": error, "run": run}
 
 
 def _label(end: Source | Sink) -> str:

@@ -59,8 +59,9 @@ class Query:
         self._body_end = tokens[ending[0]].start if ending else self._end
         self._limit = self._find_limit(ending[-1]) if ending and not tokens[ending[-1]].says("ORDER") else None
         # An inner LIMIT 1 picks a value, and not which rows are read.
-        inner = any(each.text.upper() == "LIMIT" and after.text != "1" for each, after in pairwise(tokens))
-        if source.since and (self._limit or inner):
+        limits = sum(each.text.upper() == "LIMIT" and after.text != "1" for each, after in pairwise(tokens))
+        self.has_inner_limit = limits > (self._limit is not None and self._limit.text != "1")
+        if source.since and (self._limit or limits):
             raise UsageError(
                 f"{self._place}: cannot have a LIMIT with since, which would move past the rows left out."
                 " Remove it, and set the job's limit instead."

@@ -98,7 +98,7 @@ class KeptRecords(Section):
         return self._pages(job, "+outcome = 'deferred' AND NOT +dismissed AND +queued_in IS NULL AND run != ?", run)
 
     def picked(self, job: str, keys: list[str] | None, run: int = 0) -> AsyncIterator[list[Kept]]:
-        """Those with these keys, or all that were not dismissed; unless an unfinished run has them in its spool."""
+        """Those with these keys, or all that were not dismissed, which `run` has yet to queue."""
         among = "?2 IS NULL AND NOT +dismissed OR +key IN (SELECT value FROM json_each(?2))"
         condition = f"({among}) AND +queued_in IS NULL AND run != ?3"
         return self._pages(job, condition, keys and as_json(keys), run)

@@ -46,6 +46,8 @@ class Reading(Struct, kw_only=True):
     """The source was read to its end, or to its own LIMIT. The job's limit did not cut it short."""
     done: bool = False
     """Kept records are spooled too."""
+    kept_from: int | None = None
+    """The first chunk of kept records."""
     pages: int = 0
     read: int = 0
     skipped: int = 0

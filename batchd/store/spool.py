@@ -186,6 +186,18 @@ class Spool(Section):
         with self.transaction(flushed=flushed):
             self._insert("journal", rows)
 
+    @threaded
+    def take_back_kept(self, run: Run) -> None:
+        """Take the kept records out of a run that is at rest, and has no marks to write. It queues them anew."""
+        reading = run.reading
+        if reading.kept_from:
+            with self.transaction():
+                for table in ("spool", "journal"):
+                    self.execute(f"DELETE FROM {table} WHERE run = ? AND chunk >= ?", (run.id, reading.kept_from))
+                reading.read -= self.execute("UPDATE kept SET queued_in = NULL WHERE queued_in = ?", (run.id,)).rowcount
+                reading.done, reading.tail_records, reading.tail_bytes = False, 0, 0
+                self.execute("UPDATE runs SET reading = ? WHERE id = ?", (packed(reading), run.id))
+
     async def finish(self, run: Run, departure: Departure) -> None:
         await self._finish(run, packed(run.tally), packed(run.standing), departure)
 
