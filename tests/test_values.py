@@ -13,6 +13,7 @@ from batchd import codec
 from batchd.config.settings import Database, HttpSink
 from batchd.config.templates import Template, fields_used
 from batchd.engine.cut import Cutter
+from batchd.engine.novelty import Novelty
 from batchd.errors import Rejected
 from batchd.http.encoding import Address
 from batchd.sql.pool import Pool
@@ -133,3 +134,11 @@ async def test_any_value_comes_back_from_the_server_as_it_went(db, tmp_path, set
             await connection.execute("SELECT 1; SELECT 2")
     pool.close()
     assert list(row.values()) == ["2027-03-01 09:00:00", *values[1:]]
+
+
+@given(st.lists(st.lists(st.integers(0, 40), max_size=4), max_size=6))
+def test_page_is_called_new_only_if_it_is(pages):
+    novelty, earlier = Novelty(from_start=True), set()
+    for page in pages:
+        assert not novelty.all_new(page, list(map(str, page))) or earlier.isdisjoint(page)
+        earlier.update(page)

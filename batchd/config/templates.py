@@ -133,11 +133,6 @@ def _uses_in(place: str, node: nodes.Node) -> Iterator[Use]:
             yield Use(place, name, None)
         case nodes.Filter(name=name) if name not in FILTERS:
             raise UsageError(f'{place}: there is no filter "{name}". {nearest(name, FILTERS)}')
-        case nodes.Filter(
-            node=nodes.Name(name="records"),
-            kwargs=[nodes.Keyword(key="attribute", value=nodes.Const(value=dotted)), *_],
-        ):
-            yield Use(place, "records", str(dotted).partition(".")[0])
         case nodes.Filter(name=name) if name in OWN:
             try:
                 signature(OWN[name]).bind(None, *node.args, **{str(each.key): None for each in node.kwargs})
@@ -146,5 +141,9 @@ def _uses_in(place: str, node: nodes.Node) -> Iterator[Use]:
                 raise UsageError(f"{place}: {name}: {error}. It takes {takes}.") from None
         case nodes.Test(name=name) if name not in JINJA.tests:
             raise UsageError(f'{place}: there is no test "{name}". {nearest(name, JINJA.tests)}')
+    if isinstance(node, nodes.Filter) and isinstance(node.node, nodes.Name) and node.node.name == "records":
+        for keyword in node.kwargs:  # as in records | sum(attribute='amount')
+            if str(keyword.key) == "attribute" and isinstance(keyword.value, nodes.Const):
+                yield Use(place, "records", str(keyword.value.value).partition(".")[0])
     for child in node.iter_child_nodes():
         yield from _uses_in(place, child)

@@ -1,13 +1,13 @@
 """Decides which of a page's records are to be sent."""
 
 from collections import defaultdict
-from operator import lt
 from typing import Any
 
 from msgspec import Struct, field
 
 from batchd.config.settings import SqlSource
 from batchd.engine.flow import Flow
+from batchd.engine.novelty import Novelty
 from batchd.errors import BatchdError, Rejected, UsageError, nearest
 from batchd.model import Outcome, Record, Unreadable, Vintage, scope_of
 from batchd.store.kept import Kept
@@ -52,8 +52,7 @@ def by_vintage(kept: list[Kept]) -> dict[Vintage, list[Kept]]:
 class Admission:
     def __init__(self, flow: Flow, *, any_kept: bool) -> None:
         self._flow, self._any_kept = flow, any_kept
-        self._ascending = not flow.run.reading.pages
-        self._last: list[Any] = []
+        self._novelty = Novelty(from_start=not flow.run.reading.pages)
 
     async def admit(self, records: list[Record], room: float) -> Admitted:
         """Take records from the front of a page until `room` are admitted."""
@@ -64,7 +63,8 @@ class Admission:
         wanting = wanted(flow, records, flow.run.vintage)
         if None in values:
             self._note_missing_keys(records, values, wanting)
-        result, earlier = Admitted(), await self._seen(values, keys)
+        may_repeat = this_pass or (source.key and not self._novelty.all_new(values, keys))
+        result, earlier = Admitted(), await flow.store.seen.among(flow.run.id, keys) if may_repeat else {}
         kept = await flow.store.kept.among(flow.run.job, keys) if self._any_kept else {}
         same = await self._ask_guard(kept, keys, records, result.arrival) if kept and flow.guard else {}
         changed = None
@@ -118,19 +118,6 @@ class Admission:
         for at, value in enumerate(values):
             if value is None and wanting[at]:
                 wanting[at] = f"{source.place}.key: the record has no {' or no '.join(source.key)}"
-
-    async def _seen(self, values: list[Any], keys: list[str]) -> dict[str, list[int]]:
-        """While keys only grow, none can have come before, and the store need not be asked."""
-        run = self._flow.run
-        if self._ascending:
-            chain, self._last = self._last + values, values[-1:] or self._last
-            try:
-                self._ascending = all(map(lt, chain, chain[1:]))
-            except TypeError:
-                self._ascending = False
-        if run.reading.passes or (self._flow.job.source.key and not self._ascending):
-            return await self._flow.store.seen.among(run.id, keys)
-        return {}
 
     def _against_kept(
         self, old: Kept, record: Record, want: bool | str, same: bool | None, result: Admitted

@@ -57,18 +57,13 @@ async def per_record(rig):
 
 
 async def long_tail(rig):
-    rig.write("/slow")
-    ours, script = (
-        await rig.push(40_000, repeats=1),
-        await rig.push(40_000, *rig.peer("script", "/slow", "record"), repeats=1),
-    )
-    share = 40_000 / ours.seconds / (32 / ours.api["latency"])
-    yield row(
-        f"The same at 25 ms with a long tail: {share:.0%} of concurrency / mean latency",
-        "2.5x script, 90%",
-        ours,
-        other=script,
-    )
+    for spread, tail in ((0.6, "100 ms"), (0.8, "160 ms")):  # log-normal, with a median of 25 ms
+        rig.write(f"/slow/{spread}")
+        ours = await rig.push(40_000, repeats=1)
+        script = await rig.push(40_000, *rig.peer("script", f"/slow/{spread}", "record"), repeats=1)
+        share = 40_000 / ours.seconds / (32 / ours.api["latency"])
+        work = f"The same at a median of 25 ms, and 1% over {tail}: {share:.0%} of concurrency / mean latency"
+        yield row(work, "2.5x script, 90%", ours, other=script)
 
 
 async def bulk(rig):

@@ -5,6 +5,7 @@ usage: server.py PEM_FILE
 
 import asyncio
 import json
+import math
 import random
 import re
 import ssl
@@ -47,7 +48,7 @@ class Handler:
         else:
             self.rows += body.count(b"@example.com")
         if kind == "slow":
-            await asyncio.sleep(self.chance.lognormvariate(-3.689, 0.6))  # a median of 25 ms
+            await asyncio.sleep(self.chance.lognormvariate(math.log(0.025), float(argument)))
             self.latency += time.monotonic() - now
         answer = b'{"id":%d}' % len(self.times)
         if kind == "ids":

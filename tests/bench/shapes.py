@@ -14,7 +14,9 @@ FILTERED = {
     "name": "{{ record.full_name | upper }} ({{ record.id }})",
     "data": "{{ record.payload | b64encode }}",
 }
-REMOTE = {"delivered": {"sync_status": "SYNCED", "remote": "{{ (item or response).id }}"}}
+REMOTE, REMOTE_ITEM = (
+    {"delivered": {"sync_status": "SYNCED", "remote": f"{{{{ {of}.id }}}}"}} for of in ("response", "item")
+)
 BY_POSITION = {"results": {"items": "{{ response }}", "outcome": "delivered"}}
 COMPOSITE = {"key": ["shop", "id"], "query": QUERY.replace("id,", "shop, id,").replace("BY id", "BY shop, id")}
 
@@ -44,7 +46,7 @@ BULK_SHAPES = {
     "A remote id for each row": (
         BULK,
         False,
-        {"path": "/ids", "sink": BY_POSITION, "mark": REMOTE},
+        {"path": "/ids", "sink": BY_POSITION, "mark": REMOTE_ITEM},
         {"more": [("remote INT", "NULL")]},
     ),
     "Templates with filters": (BULK, False, {"body": FILTERED}, {}),
