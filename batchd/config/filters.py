@@ -78,9 +78,14 @@ def _default(value: Any, fallback: Any = "", boolean: bool = False) -> Any:
     return fallback if value is None or (boolean and not value) else value
 
 
+def _value_position(function: Callable[..., Any]) -> int:
+    """Some of Jinja's filters take its context or environment first."""
+    return 1 if hasattr(function, "jinja_pass_arg") else 0
+
+
 def _keeping_null(function: Callable[..., Any]) -> Callable[..., Any]:
     """Null in, null out. Jinja's `upper` would make it "NONE"."""
-    at = 1 if hasattr(function, "jinja_pass_arg") else 0
+    at = _value_position(function)
 
     @wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -91,7 +96,7 @@ def _keeping_null(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _on_text(function: Callable[..., Any]) -> Callable[..., Any]:
     """Jinja would use Python's spelling of a value: None, True, 0E-8."""
-    at = 1 if hasattr(function, "jinja_pass_arg") else 0
+    at = _value_position(function)
     return wraps(function)(lambda *args, **kwargs: function(*args[:at], text(args[at]), *args[at + 1 :], **kwargs))
 
 

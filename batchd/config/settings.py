@@ -270,3 +270,8 @@ def templates(table: Table | None, *names: str) -> list[Template]:
     """The templates that a table holds under `names`, or all of them."""
     values = [getattr(table, name) for name in names or table.__struct_fields__] if table else []
     return [value for value in values if isinstance(value, Template)]
+
+
+def leaves(table: Table) -> list[Template]:
+    """A table's templates, taken apart into their single values."""
+    return [leaf for template in templates(table) for leaf in template.leaves()]

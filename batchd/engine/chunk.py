@@ -1,12 +1,13 @@
 """A chunk that has been loaded from the spool, and the messages that carry its records."""
 
 from collections import defaultdict
+from collections.abc import AsyncIterator
 from typing import Any
 
 from batchd.engine.protocols import Verdict
 from batchd.model import Outcome, Record
 from batchd.store.runs import Run
-from batchd.store.spool import Entry, Part, Unsent
+from batchd.store.spool import Entry, Part, Spool, Unsent
 
 OUTCOMES = frozenset(map(str, Outcome))
 LOGGED_REQUESTS = 50
@@ -88,6 +89,13 @@ class Chunk:
             groups = [entry.positions] if bulk else [[at] for at in entry.positions]
             messages += [Message(self, group, failed_before=entry.state == "tried") for group in groups]
         return sorted(messages, key=lambda message: message.positions[0]) if again else messages
+
+
+async def journaled(spool: Spool, run: Run, journal: dict[int, list[Entry]]) -> AsyncIterator[Chunk]:
+    """The chunks that the journal speaks of, loaded one at a time."""
+    for number, entries in journal.items():
+        for parts in (await spool.load(run.id, number, number, 0)).values():
+            yield Chunk(run, number, parts, entries)
 
 
 class Message:

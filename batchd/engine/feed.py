@@ -6,12 +6,10 @@ from itertools import accumulate
 from batchd.engine.admit import wanted
 from batchd.engine.chunk import Chunk, Message
 from batchd.engine.flow import Flow
-from batchd.engine.protocols import Verdict
 from batchd.engine.queue import Queue
 from batchd.engine.refresh import Refresher
 from batchd.engine.settle import Settler
-from batchd.errors import Interrupted, one_line
-from batchd.redaction import excerpt
+from batchd.errors import Interrupted
 from batchd.store.spool import Entry, Unsent
 
 WINDOW_BYTES = 12 * 2**20
@@ -87,8 +85,7 @@ class Feeder:
             if at in chunk.taken:
                 continue
             if outcome == "rejected":
-                verdict = Verdict("rejected", excerpt(one_line(error)))
-                entries += self._settler.entries(chunk, [at], outcome, verdict, None)
+                entries += self._settler.rejected_unsent(chunk, [at], error)
             else:
                 entries.append(Entry([at], outcome, error, marks))
         if entries:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import TypeAlias
 
 from batchd.codec import idempotency_key
-from batchd.engine.chunk import OUTCOMES, Chunk, latest
+from batchd.engine.chunk import OUTCOMES, Chunk, journaled, latest
 from batchd.engine.flow import Flow
 from batchd.engine.protocols import Marked
 from batchd.engine.tally import count_chunk, count_reason, log_chunk
@@ -43,11 +43,10 @@ class Marking:
     async def recover(self, journal: dict[int, list[Entry]]) -> None:
         """Write the marks that an earlier process left unwritten."""
         flow, batch = self._flow, Batch()
-        for number, entries in journal.items():
-            for parts in (await flow.store.spool.load(flow.run.id, number, number, 0)).values():
-                if (chunk := Chunk(flow.run, number, parts, entries)).settled:
-                    batch.append((chunk, chunk.settled))
-            if sum(chunk.size for chunk, _ in batch) >= BATCH_BYTES:
+        async for chunk in journaled(flow.store.spool, flow.run, journal):
+            if chunk.settled:
+                batch.append((chunk, chunk.settled))
+            if sum(each.size for each, _ in batch) >= BATCH_BYTES:
                 await self._finish(batch, repeated=True)
                 batch = []
         await self._finish(batch, repeated=True)

@@ -43,7 +43,7 @@ class Settler:
             if verb in ("retry", "throttled", "stop"):
                 again[verb] += positions
             else:
-                entries += self.entries(message.chunk, positions, verb, each, answer)
+                entries += self._entries(message.chunk, positions, verb, each, answer)
         through = "delivered" in last or "rejected" in last
         cleared = self._outage.got_through() if through else []
         if entries:
@@ -65,14 +65,16 @@ class Settler:
         if self._can_split(message):
             await self._split(message, error)
         else:
-            entries = self.entries(
-                message.chunk, message.positions, "rejected", Verdict("rejected", excerpt(one_line(error))), None
-            )
+            entries = self.rejected_unsent(message.chunk, message.positions, error)
             self._count(entries)
             message.chunk.taken.update(message.positions)
             await self._flow.settle(message.chunk, entries)
 
-    def entries(
+    def rejected_unsent(self, chunk: Chunk, positions: list[int], error: object) -> list[Entry]:
+        """Journal entries for records that are rejected before any sink has seen them."""
+        return self._entries(chunk, positions, "rejected", Verdict("rejected", excerpt(one_line(error))), None)
+
+    def _entries(
         self, chunk: Chunk, positions: list[int], outcome: str, verdict: Verdict, answer: Answer | None
     ) -> list[Entry]:
         """Journal entries for an outcome, with the values that its mark takes from the reply."""

@@ -71,8 +71,9 @@ def under(base: SplitResult, path: str) -> str:
     path, _, query = as_typed(path).partition("?")
     if any(segment in (".", "..") for segment in path.split("/")):
         raise Rejected('a path cannot hold "." or "..", which would name another resource')
-    full = f"{base.path.rstrip('/')}/{path.lstrip('/')}" if path else base.path or "/"
-    return base._replace(path=as_typed(full), query=query).geturl()
+    root = as_typed(base.path)
+    full = f"{root.rstrip('/')}/{path.lstrip('/')}" if path else root or "/"
+    return base._replace(path=full, query=query).geturl()
 
 
 def same_origin(current: str, reference: str) -> str | None:

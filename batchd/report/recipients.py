@@ -15,6 +15,8 @@ from batchd.errors import UsageError
 from batchd.model import Scope
 
 ADDRESS = re.compile(r"[^\s@<>,;%!\"]+@[^\s@<>,;]+")
+OF_THE_RUN = {"run", "summary"}
+"""A report's variables that have no value until a run has ended."""
 
 
 def addresses(place: str, typed: Any) -> list[str]:
@@ -37,7 +39,7 @@ def url_of(template: Template, scope: Scope) -> SplitResult:
     """A report's URL. Vars and secrets may be whole parts of it, but what comes from a run is only ever a value."""
 
     def encoded(match: re.Match[str]) -> str:
-        if Template(template.place, match[0]).variables & {"run", "summary"}:
+        if Template(template.place, match[0]).variables & OF_THE_RUN:
             return f"{{{{ ({match[1]}) | string | urlencode | replace('/', '%2F') }}}}"
         return match[0]
 

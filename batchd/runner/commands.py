@@ -90,11 +90,11 @@ class Commands:
         )
 
     async def do_status(self, _: Caller) -> dict[str, Any]:
-        return await self.status()
+        return await self.status() | {"file_changed": self._file_changed()}
 
     async def status(self) -> dict[str, Any]:
         jobs = await self.views.jobs(self._jobs().values())
-        return {"daemon": self.daemon, "reload": self.last_reload, "file_changed": self._file_changed(), "jobs": jobs}
+        return {"daemon": self.daemon, "reload": self.last_reload, "jobs": jobs}
 
     def _file_changed(self) -> bool:
         """Whether the file on disk says something else than the one that was loaded."""

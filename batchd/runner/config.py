@@ -49,9 +49,9 @@ def _check_job(config: Config, job: Job) -> None:
     for report in job.report:
         for template in templates(report):
             template.check_fields("run", (*FIELDS, "recovered"), "run has no field")
-        if report.url and not report.url.variables & {"run", "summary"}:
+        if report.url and not report.url.variables & recipients.OF_THE_RUN:
             recipients.url_of(report.url, {**settings.scope, "job": job.name})
-        if report.to and settings.smtp and not report.to.variables & {"run", "summary"}:
+        if report.to and settings.smtp and not report.to.variables & recipients.OF_THE_RUN:
             try:
                 recipients.allowed(
                     report.to.place, report.to.render({**settings.scope, "job": job.name}), settings.smtp
@@ -63,12 +63,13 @@ def _check_job(config: Config, job: Job) -> None:
 def warnings(settings: Settings, job: Job) -> list[str]:
     """What is valid, but is probably not what was meant."""
     source, found = job.source, []
-    if isinstance(source, SqlSource) and _query(settings, source).has_limit:
+    query = _query(settings, source) if isinstance(source, SqlSource) else None
+    if query and query.has_limit:
         if not job.mark:
             found.append(f"{source.place}.query: without a mark, its LIMIT gives the same rows each time. Use limit.")
         elif job.filter or source.remembers:
             found.append(f"{source.place}.query: skipped rows stay in it, and can fill its LIMIT. Use limit instead.")
-    if isinstance(source, SqlSource) and job.mark and _query(settings, source).has_inner_limit:
+    if query and job.mark and query.has_inner_limit:
         found.append(
             f"{source.place}.query: kept rows can fill an inner LIMIT, and it misleads the guard. Put it last."
         )

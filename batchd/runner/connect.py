@@ -73,7 +73,7 @@ class Builder:
     def _try_constants(self) -> None:
         """An expression that fails whatever the record is the file's fault, and must reject none."""
         scope = scope_of(self.scope, self._vintage)
-        for leaf in (leaf for template in s.templates(self._job.sink) for leaf in template.leaves()):
+        for leaf in s.leaves(self._job.sink):
             try:
                 if leaf.variables <= scope.keys():
                     leaf.render(scope)

@@ -186,7 +186,7 @@ class _JobProbe:
     def _fields(self, flow: Flow, page: Page) -> None:
         """An API's records have no list of columns, so a misspelt field shows only as a null."""
         scope = scope_of(flow.scope, flow.run.vintage)
-        for leaf in (leaf for template in settings.templates(self._job.sink) for leaf in template.leaves()):
+        for leaf in settings.leaves(self._job.sink):
             with suppress(Rejected):
                 if page.records and "record" in leaf.variables and leaf.variables <= {"record", *scope}:
                     values = leaf.render_each(scope, page.records)

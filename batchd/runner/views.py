@@ -8,7 +8,7 @@ from typing import Any
 
 from batchd.config import cron
 from batchd.config.settings import HttpSink, HttpSource, Job, Sink, Source, SqlSink, SqlSource
-from batchd.engine.chunk import Chunk
+from batchd.engine.chunk import journaled
 from batchd.engine.identity import Identity
 from batchd.engine.mark import waiting_in
 from batchd.errors import UsageError
@@ -87,13 +87,11 @@ class Views:
 
     async def _not_yet_kept(self, job: Job, run: Run) -> list[dict[str, Any]]:
         """What a run that was killed had no time to mark: above all, its requests in doubt."""
-        found, identity = [], Identity(job.source.key, None)
-        for number, journal in (await self._store.spool.journal(run.id)).items():
-            for parts in (await self._store.spool.load(run.id, number, number, 0)).values():
-                chunk = Chunk(run, number, parts, journal)
-                for entry in chunk.settled if not chunk.origins else ():  # those were kept before, and are listed
-                    keys = identity.values([chunk.records[at] for at in entry.positions]) if entry.state in KEPT else []
-                    found += [_failure(key, entry.state, entry.error, run.id) for key in keys]
+        found, identity, spool = [], Identity(job.source.key, None), self._store.spool
+        async for chunk in journaled(spool, run, await spool.journal(run.id)):
+            for entry in chunk.settled if not chunk.origins else ():  # those were kept before, and are listed
+                keys = identity.values([chunk.records[at] for at in entry.positions]) if entry.state in KEPT else []
+                found += [_failure(key, entry.state, entry.error, run.id) for key in keys]
         return found
 
 

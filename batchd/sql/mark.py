@@ -106,10 +106,8 @@ class SqlMarker:
             except Rejected as error:
                 raise UsageError(f"{self._mark.place}: {one_line(error)}") from None
             await update.write([at for at in due if at not in result.refused], shared, own)
-            if outcome == Outcome.DELIVERED:
-                from_reply = {
-                    at: {name: own[at][name] for name in marks[at] if name in own[at]} for at in marks if at in own
-                }
+            if outcome == Outcome.DELIVERED and (edited := (result.changed | result.left) & marks.keys() & own.keys()):
+                from_reply = {at: {name: own[at][name] for name in marks[at] if name in own[at]} for at in edited}
                 await self._store_on_edited(connection, update, records, from_reply, result, vintage)
             result.refused |= update.refused
             marked = [records[at] for at in due if at not in result.refused] if not self.proven else []
